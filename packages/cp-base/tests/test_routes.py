@@ -16,6 +16,7 @@ from cp_dev.synthetic import classification, generator
 SCORES = [THR, Margin, APS, RAPS, SAPS, TOPK]
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with 16 GB")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 
@@ -31,6 +32,9 @@ KINDS = {
     "lowest-finite": lambda z: masked(z).clamp(min=torch.finfo(z.dtype).min),
     "bfloat16": torch.Tensor.bfloat16,
     "float64": torch.Tensor.double,
+    "ascending": lambda z: z.sort(1).values,
+    "masked-start": lambda z: z.index_fill(1, torch.arange(z.shape[1] // 2), -math.inf),
+    "sliced": lambda z: torch.cat([z, z], 1)[:, 1 : 1 + z.shape[1]],
     "strided": lambda z: z.T.contiguous().T,
 }
 
@@ -103,15 +107,24 @@ def test_kernels_equal_the_plain_route(kernels, make, kind):
     )
 
 
-@pytest.mark.parametrize("make", [Margin, RAPS])
-@pytest.mark.parametrize("kind", ["plain", "tied", "masked"])
+@pytest.mark.parametrize("make", [Margin, APS, RAPS])
+@pytest.mark.parametrize("kind", ["plain", "tied", "masked", "ascending", "masked-start"])
 def test_tiled_kernels_equal_the_plain_route(kernels, monkeypatch, make, kind):
-    monkeypatch.setattr(kernels, "_LONGEST_HELD", 16)
-    monkeypatch.setattr(kernels, "_TILE", 16)
+    monkeypatch.setattr(kernels, "_tiling", lambda width: (1, 8, 5, 1))
     logits, labels = classification(4, 37)
     assert_agrees_with_plain_route(
         make(), KINDS[kind](logits).to(KERNEL_DEVICE), labels.to(KERNEL_DEVICE)
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("make", [Margin, APS, RAPS])
+@pytest.mark.parametrize("classes", [2, 100, 1000, 8000, 21_841, 128_256])
+def test_kernels_equal_the_plain_route_at_full_size(make, classes):
+    for spread in (0.3, 4):
+        logits, labels = classification(101, classes, spread=spread, true_spread=spread)
+        for kind in KINDS.values():
+            assert_agrees_with_plain_route(make(), kind(logits).cuda(), labels.cuda())
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, None])
@@ -182,7 +195,7 @@ def test_counting_flags_does_not_wrap():
     assert arrays.count_true(torch.ones(2, 1000, dtype=torch.bool)).tolist() == [1000, 1000]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU with 16 GB")
+@needs_gpu
 def test_kernels_take_more_than_2_to_the_31_logits():
     logits = torch.randn(17_000, 128_256, dtype=torch.bfloat16, device="cuda")
     u, threshold = (

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cp_base.errors import renumbered
+
+Parts = TypeVar("Parts", bound=Tensor | tuple[Tensor, ...])
 
 CPU_BLOCK = 1 << 19
 _DEVICE_BLOCK = 1 << 23
@@ -28,29 +30,40 @@ def row_blocks(rows: int, width: int, elements: int = CPU_BLOCK) -> list[slice]:
     return [slice(start, start + step) for start in range(0, rows, step)]
 
 
-def by_blocks(function: Callable[..., Tensor], *columns: Tensor, width: int = 0) -> Tensor:
+def by_blocks(function: Callable[..., Parts], *columns: Tensor, width: int = 0) -> Parts:
     """Apply a row-wise function to cache-sized blocks of rows, so that temporaries stay small.
 
     Args:
-        function: Takes one block of each column.
+        function: Takes one block of each column, and gives a tensor or a tuple of them.
         *columns: Tensors of ``n`` rows. After the first, one row stands for all.
         width: The elements of work in a row, where that is not the first column's width.
     """
     first = columns[0]
     if torch.compiler.is_compiling() or first.requires_grad:
         return function(*columns)
-    elements = CPU_BLOCK if first.is_cpu else _DEVICE_BLOCK
-    blocks = row_blocks(len(first), width or first.shape[1:].numel(), elements)
+    n, elements = first.shape[0], CPU_BLOCK if first.is_cpu else _DEVICE_BLOCK
+    blocks = row_blocks(n, width or first.shape[1:].numel(), elements)
     if len(blocks) <= 1:
         return function(*columns)
     _keep_freed_memory()
     for rows in blocks:
         with renumbered(rows.start):
-            part = function(*(column if len(column) == 1 else column[rows] for column in columns))
+            found = function(*(column if len(column) == 1 else column[rows] for column in columns))
+        parts: tuple[Tensor, ...] = (found,) if isinstance(found, Tensor) else found
         if rows.start == 0:
-            result = part.new_empty(len(first), *part.shape[1:])
-        result[rows] = part
-    return result
+            results = tuple(empty_rows(part, n) for part in parts)
+        for result, part in zip(results, parts, strict=True):
+            result[rows] = part
+    return cast(Parts, results[0] if isinstance(found, Tensor) else results)
+
+
+def empty_rows(like: Tensor, rows: int) -> Tensor:
+    """Room for ``rows`` rows like these."""
+    if not on_numpy(like) or not rows * like.numel():
+        return like.new_empty(rows, *like.shape[1:])
+    # NumPy asks for huge pages, which take a fifth of the time to page in.
+    size = rows * like.shape[1:].numel() * like.itemsize
+    return torch.from_numpy(np.empty(size, np.uint8)).view(like.dtype).view(rows, *like.shape[1:])
 
 
 @cache
@@ -71,6 +84,8 @@ def in_threads(
         with renumbered(rows.start):
             work(rows)
 
+    if len(blocks) > 1:
+        _keep_freed_memory()
     if (threads := min(len(blocks), threads or torch.get_num_threads())) <= 1:
         list(map(numbered, blocks))
         return
@@ -80,9 +95,14 @@ def in_threads(
 
 def sort(values: Tensor, dim: int = -1) -> Tensor:
     """The values in ascending order."""
-    if on_numpy(values):
+    if not on_numpy(values):
+        return values.sort(dim).values
+    if values.ndim != 1 or len(values) < CPU_BLOCK or torch.get_num_threads() == 1:
         return torch.from_numpy(np.sort(values.numpy(), axis=dim))
-    return values.sort(dim).values
+    half = len(values) // 2
+    ordered = np.partition(values.numpy(), half)
+    in_threads(lambda rows: ordered[rows].sort(), [slice(0, half), slice(half, None)])
+    return torch.from_numpy(ordered)
 
 
 def argsort(values: Tensor, dim: int = -1) -> Tensor:
@@ -141,9 +161,15 @@ def count_true(flags: Tensor) -> Tensor:
     """How many of each row's flags are true."""
     if torch.compiler.is_compiling():
         return flags.sum(1)
+    if flags.is_cpu:
+        ones, least = flags.numpy().view(np.uint8), np.min_scalar_type(flags.shape[1])
+        return torch.from_numpy(np.einsum("ij->i", ones, dtype=least).astype(np.int64))
     # Summing bools would first widen them all to int64; 255 of them fit in a byte.
-    parts = flags.view(torch.uint8).split(255, 1)
-    return torch.stack([part.sum(1, dtype=torch.uint8) for part in parts]).sum(0)
+    small, whole = flags.view(torch.uint8), flags.shape[1] // 255 * 255
+    counts = small[:, whole:].sum(1, dtype=torch.uint8).long()
+    if whole:
+        counts += small[:, :whole].unflatten(1, (-1, 255)).sum(2, dtype=torch.uint8).sum(1)
+    return counts
 
 
 def ranks_of(values: Tensor, columns: Tensor) -> Tensor:

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
+
+_PLAIN = {bool, int, float, str, tuple, type(None)}
 
 
 class Component(nn.Module):
@@ -20,7 +23,8 @@ class Component(nn.Module):
 
     def settings(self) -> dict[str, Any]:
         """The constructor's arguments."""
-        return {name: getattr(self, name) for name in argument_names(type(self))}
+        kind: type = type(self)
+        return {name: getattr(self, name) for name in argument_names(kind)}
 
     def hold(self, name: str, value: object) -> None:
         """Keep a user's model or function without adopting it, so it is never moved or saved."""
@@ -45,8 +49,23 @@ class Component(nn.Module):
             setattr(twin, name, part.shallow_copy() if isinstance(part, Component) else part)
         return twin
 
+    def own_buffers(self) -> dict[str, Any]:
+        """The buffers by name, without those of its parts."""
+        return dict(self._buffers)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        (self.hold if name == "model" else super().__setattr__)(name, value)
+        # Torch's own checks would take most of the time of a small calibration.
+        if "_buffers" not in vars(self):
+            super().__setattr__(name, value)
+        elif type(value) is Tensor and name in self._buffers:
+            self._buffers[name] = value
+        elif name == "model" or (type(value) in _PLAIN and not self._is_registered(name)):
+            self.hold(name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_registered(self, name: str) -> bool:
+        return name in self._buffers or name in self._modules or name in self._parameters
 
     def __repr__(self) -> str:
         shown = {
@@ -72,7 +91,8 @@ class Component(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
-def argument_names(cls: type) -> list[str]:
+@cache
+def argument_names(cls: type) -> tuple[str, ...]:
     """A constructor's arguments, following ``**options`` to the keywords of its parents."""
     names: list[str] = []
     inherited = False
@@ -88,4 +108,4 @@ def argument_names(cls: type) -> list[str]:
         if not any(p.kind == p.VAR_KEYWORD for p in parameters):
             break
         inherited = True
-    return list(dict.fromkeys(names))
+    return tuple(dict.fromkeys(names))

@@ -53,6 +53,10 @@ def encode_labels(
 
 def require_known(labels: Tensor, num_classes: int) -> None:
     """Refuse column numbers outside ``0 .. num_classes - 1``."""
+    if not torch.compiler.is_compiling() and len(labels):
+        lowest, highest = labels.aminmax()
+        if lowest.item() >= 0 and highest.item() < num_classes:
+            return
     require(
         (labels >= 0) & (labels < num_classes),
         f"label {{}} is outside 0..{num_classes - 1}; "

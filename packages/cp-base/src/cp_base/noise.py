@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cp_base.arrays import on_numpy
+from cp_base.arrays import in_threads, on_numpy, row_blocks
 from cp_base.component import Component
 from cp_base.routes import formulas, kernels_for
 
 _STREAM_GAP = 0x2545F4914F6CDD1
 _ID_BIT = 1 << 62
+_KEYS_AT_ONCE = 1 << 14
 
 
 class Noise(Component):
@@ -59,11 +60,11 @@ class Noise(Component):
 
     def uniform(self, keys: Tensor, stream: int = 0) -> Tensor:
         """A float64 draw in (0, 1) for each key. Streams, from 0 to 15, are independent."""
-        origin = self.origin if torch.compiler.is_compiling() else int(self.origin)
+        origin = self.origin if torch.compiler.is_compiling() else self.origin.item()
         start = origin + stream * _STREAM_GAP
         draws: Tensor
         if on_numpy(keys):
-            draws = torch.from_numpy(formulas.to_unit(formulas.scramble(keys.numpy(), start)))
+            draws = torch.from_numpy(_draws(keys.numpy(), start))
         elif kernels := kernels_for(keys):
             draws = kernels.uniform(keys, start)
         else:
@@ -73,3 +74,16 @@ class Noise(Component):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # The count stays on the CPU, where reading it does not stall an accelerator.
         return self
+
+
+def _draws(keys: formulas.N, start: formulas.N) -> formulas.N:
+    if keys.size == 1:
+        # One of Python's integers costs less than an array, and has the same low bits.
+        return np.full(keys.shape, formulas.to_unit(formulas.scramble(keys.item(), start)))
+    draws = np.empty(keys.shape)
+
+    def work(rows: slice) -> None:
+        draws[rows] = formulas.to_unit(formulas.scramble(keys[rows], start))
+
+    in_threads(work, row_blocks(len(keys), 1, _KEYS_AT_ONCE), threads=1)
+    return draws

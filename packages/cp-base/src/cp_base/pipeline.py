@@ -1,6 +1,7 @@
 """The flow that every predictor shares: data to checked rows, rows to scores or regions."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple, Self, TypedDict
 
 import torch
@@ -203,8 +204,10 @@ class Pipeline(Saveable):
 
     def region_of(self, rows: Rows, threshold: Tensor) -> Region:
         """The targets that score at most ``threshold``; label sets hold column numbers."""
+        if threshold.device != rows.outputs.device:
+            threshold = threshold.to(rows.outputs.device)
         with renumbered(rows.numbers):
-            region = self.score.region(rows.outputs, threshold.to(rows.outputs.device), rows.u)
+            region = self.score.region(rows.outputs, threshold, rows.u)
         return region if self.allow_empty else self._filled(region, rows)
 
     def for_user(self, region: Region, rows: Rows) -> Region:
@@ -228,7 +231,7 @@ class Pipeline(Saveable):
             keys = None
         if keys is not None and randomized:
             return keys, self.noise.uniform(keys)
-        ones = outputs.new_ones((), dtype=torch.float64).expand(rows)
+        ones = (_ones if torch.compiler.is_compiling() else _kept_ones)(rows, outputs.device)
         return ones if keys is None else keys, ones
 
     def _is_stream(self, x: Any, has_targets: bool, row_shape: tuple[int, ...] | None) -> bool:
@@ -290,6 +293,13 @@ class Pipeline(Saveable):
         super()._apply(fn, recurse)
         self.refresh()
         return self
+
+
+def _ones(rows: int, device: torch.device) -> Tensor:
+    return torch.ones(1, dtype=torch.float64, device=device).expand(rows)
+
+
+_kept_ones = lru_cache(maxsize=4)(torch.inference_mode(False)(_ones))
 
 
 def _refresh_after_load(pipeline: Pipeline, keys: object) -> None:

@@ -311,7 +311,8 @@ class Predictor(Pipeline):
             valid = score.valid(outputs)
             outputs = torch.where(per_row(valid, outputs), outputs, 1)
         rows = Rows(outputs, context, *self.noise_of(outputs, context), 0, chunk)
-        threshold = self.thresholds().for_rows(alpha, self._seen_by_rule(rows))
+        seen = self._seen_by_rule(rows) if compiling else context
+        threshold = self.thresholds().for_rows(alpha, seen)
         if compiling:
             threshold = torch.where(per_row(valid, threshold), threshold.to(raw.device), math.inf)
         region = self.for_user(self.region_of(rows, threshold), rows)

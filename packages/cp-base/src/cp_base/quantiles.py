@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -33,7 +34,7 @@ def as_level(value: Any, name: str = "alpha") -> float:
 
 def exact(level: Level) -> Fraction:
     """The decimal that a float prints as: 0.18 is 18/100, not the nearest binary number."""
-    return level if isinstance(level, Fraction) else Fraction(str(level))
+    return level if type(level) is Fraction else Fraction(*Decimal(str(level)).as_integer_ratio())
 
 
 def conformal_rank(n: int, alpha: Level, delta: float | None = None) -> int:
@@ -47,7 +48,8 @@ def conformal_rank(n: int, alpha: Level, delta: float | None = None) -> int:
         (123, 131)
     """
     if delta is None:
-        return math.ceil((n + 1) * (1 - exact(alpha)))
+        missed, out_of = exact(alpha).as_integer_ratio()
+        return n + 1 - (n + 1) * missed // out_of
     from scipy.special import betainc
 
     def suffices(rank: int) -> bool:
@@ -65,7 +67,8 @@ def conformal_ranks(counts: Tensor, alpha: Level, delta: float | None = None) ->
 def fewest_rows(alpha: Level, delta: float | None = None) -> int:
     """The fewest calibration rows that give a finite threshold."""
     if delta is None:
-        return math.ceil(1 / exact(alpha)) - 1
+        missed, out_of = exact(alpha).as_integer_ratio()
+        return (out_of - 1) // missed
     return math.ceil(math.log(delta) / math.log1p(-alpha))
 
 
@@ -87,7 +90,7 @@ def order_statistic(values: Tensor, rank: int) -> Tensor:
     if rank > len(values):
         return values.new_full(values.shape[1:], math.inf)
     if arrays.on_numpy(values) and values.ndim == 1:
-        return torch.tensor(_select(values.numpy(), rank - 1))
+        return torch.from_numpy(np.array(_select(values.numpy(), rank - 1)))
     if arrays.on_numpy(values):
         return torch.tensor(np.partition(values.numpy(), rank - 1, axis=0)[rank - 1])
     return arrays.sort(values, 0)[rank - 1]
@@ -99,10 +102,14 @@ def _select(values: NDArray[Any], place: int) -> Any:
         sample = np.sort(values[::_SAMPLE_STRIDE])
         around = place // _SAMPLE_STRIDE + np.array([-2, 2]) * math.isqrt(len(sample))
         low, high = sample[around.clip(0, len(sample) - 1)]
-        under = values < low
-        between, within = values[(values <= high) ^ under], place - np.count_nonzero(under)
+        parts, within = [], place
+        for rows in arrays.row_blocks(len(values), 4):
+            under = (block := values[rows]) < low
+            parts.append(block.compress((block <= high) ^ under))
+            within -= int(np.count_nonzero(under))
+        between = np.concatenate(parts)
         if 0 <= within < len(between):
-            values, place = between, int(within)
+            values, place = between, within
     return np.partition(values, place)[place]
 
 

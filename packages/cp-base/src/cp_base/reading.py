@@ -73,13 +73,12 @@ class Reader:
             raise ValueError(
                 f"the loader shuffles, so {sorted(by_position)} must come in its batches"
             )
-        if not stream:
-            _require_rows(fixed, by_position, batches.count_rows(x))
+        if not (several := stream):
+            _require_rows(fixed, by_position, rows := batches.count_rows(x))
+            several = self.model is not None and rows > self.batch_size
         pieces = self._pieces(x, set(wanted) - given.keys(), functions, stream)
         end = 0
-        for outputs, columns, start, home in (
-            _merged(pieces) if stream or self.model is not None else pieces
-        ):
+        for outputs, columns, start, home in _merged(pieces) if several else pieces:
             end = start + len(outputs)
             if any(len(fixed[name]) < end for name in by_position):
                 _require_rows(fixed, by_position, end)

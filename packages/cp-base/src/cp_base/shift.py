@@ -1,19 +1,23 @@
 """Weights and priors for test data that differs from the calibration data."""
 
+from functools import partial
 from typing import Any, Self, final
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cp_base.batches import device_of
 from cp_base.component import Component
 from cp_base.errors import require
-from cp_base.inputs import as_count, as_positive, as_tensor, require_same_length
+from cp_base.inputs import as_count, as_positive, as_tensor, require_same_length, widened
 from cp_base.labels import as_classes, encode_labels, require_known
 from cp_base.neighbours import as_features
 from cp_base.routes.formulas import BAD_LOGITS
 from cp_base.scores import THR
 
 _FOLDS = 3
+_INVERSE_PENALTIES = [10.0**power for power in range(-5, 3)]
 _LARGEST_LOG_RATIO = 50.0
 
 
@@ -41,9 +45,6 @@ class DensityRatio(Component):
 
     def fit(self, source: Any, target: Any) -> Self:
         """Fit on unlabelled features of each population, ``(n, d)`` and ``(m, d)``."""
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.model_selection import GridSearchCV, StratifiedKFold
-
         source, target = as_features(source, "source"), as_features(target, "target")
         if source.shape[1] != target.shape[1]:
             raise ValueError(f"source has {source.shape[1]} features, target {target.shape[1]}")
@@ -52,14 +53,8 @@ class DensityRatio(Component):
         x = torch.cat([source.detach().cpu().double(), target.detach().cpu().double()])
         centre, spread = x.mean(0), x.std(0)
         spread = torch.where(spread > 1e-12 * centre.abs(), spread, torch.inf)
-        search = GridSearchCV(
-            LogisticRegression(class_weight="balanced", max_iter=1000),
-            {"C": [10.0**power for power in range(-5, 3)]},
-            scoring=_balanced_log_likelihood,
-            cv=StratifiedKFold(_FOLDS, shuffle=True, random_state=0),
-        )
         is_target = (torch.arange(len(x)) >= len(source)).numpy()
-        best = search.fit(((x - centre) / spread).numpy(), is_target).best_estimator_
+        best = _cross_validated(((x - centre) / spread).numpy(), is_target)
         slope = torch.from_numpy(best.coef_[0]) / spread
         self.slope, self.intercept = slope, torch.from_numpy(best.intercept_) - slope @ centre
         return self
@@ -77,11 +72,27 @@ class DensityRatio(Component):
         return odds.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO).exp()
 
 
+def _cross_validated(x: Any, is_target: Any) -> Any:
+    """The logistic regression of the penalty that does best on held-out folds."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import StratifiedKFold
+
+    likelihoods = dict.fromkeys(_INVERSE_PENALTIES, 0.0)
+    fresh = partial(LogisticRegression, class_weight="balanced", max_iter=1000)
+    for train, held in StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(x, is_target):
+        training, testing = (x[train], is_target[train]), (x[held], is_target[held])
+        # Each fit starts from the last, which for the weaker penalties is all but the answer.
+        classifier = fresh(warm_start=True)
+        for inverse in likelihoods:
+            classifier.set_params(C=inverse).fit(*training)
+            likelihoods[inverse] += _balanced_log_likelihood(classifier, *testing)
+    return fresh(C=max(likelihoods, key=likelihoods.__getitem__)).fit(x, is_target)
+
+
 def _balanced_log_likelihood(classifier: Any, x: Any, is_target: Any) -> float:
-    odds = torch.from_numpy(classifier.decision_function(x))
-    return sum(
-        float(torch.nn.functional.logsigmoid(side).mean())
-        for side in (odds[is_target], -odds[~is_target])
+    odds = classifier.decision_function(x)
+    return -sum(
+        float(np.logaddexp(0, side).mean()) for side in (-odds[is_target], odds[~is_target])
     )
 
 
@@ -134,7 +145,8 @@ def estimate_priors(
     target = source * torch.from_numpy(
         nnls(confusion.numpy() / len(labels), shares.double().numpy())[0]
     )
-    return {"source_priors": source, "target_priors": target / target.sum()}
+    home = device_of(outputs)
+    return {"source_priors": source.to(home), "target_priors": (target / target.sum()).to(home)}
 
 
 def _predicted(outputs: Any) -> tuple[Tensor, int]:
@@ -143,4 +155,7 @@ def _predicted(outputs: Any) -> tuple[Tensor, int]:
         score = THR(probabilities=True)
     outputs = score.prepare(outputs)
     require(score.valid(outputs), BAD_LOGITS)
-    return outputs.argmax(1).cpu(), outputs.shape[1]
+    outputs = widened(outputs.detach())
+    # NumPy's argmax is vectorised, and torch's is not.
+    first = torch.from_numpy(outputs.numpy().argmax(1)) if outputs.is_cpu else outputs.argmax(1)
+    return first.cpu(), outputs.shape[1]

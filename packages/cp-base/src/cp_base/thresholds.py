@@ -24,6 +24,9 @@ class Thresholds:
     def __init__(self, rule: Rule, shares: tuple[Fraction, ...] | None, usual: float) -> None:
         self.rule, self.shares, self.usual = rule, shares, usual
         self._known = {usual: self._worked_out(usual)}
+        self._for_any_rows: Tensor | None = None
+        if type(rule).for_rows is Rule.for_rows:
+            self._for_any_rows = self.for_rows(usual, {})
 
     def at(self, alpha: float) -> Tensor:
         """The threshold: one, or one for each class or group."""
@@ -31,6 +34,8 @@ class Thresholds:
 
     def for_rows(self, alpha: float, context: Context) -> Tensor:
         """The threshold of a batch of rows, with a first axis of length 1 or ``n``."""
+        if alpha == self.usual and self._for_any_rows is not None:
+            return self._for_any_rows
         return self._by_part(
             [self.rule.for_rows(q, level, context) for level, q in self._parts(alpha)]
         )
@@ -49,7 +54,7 @@ class Thresholds:
         return found
 
     def _levels(self, alpha: float) -> list[Fraction]:
-        return [exact(alpha) * share for share in self.shares or (1,)]
+        return [exact(alpha) * share for share in self.shares] if self.shares else [exact(alpha)]
 
     def _worked_out(self, alpha: float) -> list[tuple[Fraction, Tensor]]:
         return [(level, self.rule.threshold(level)) for level in self._levels(alpha)]

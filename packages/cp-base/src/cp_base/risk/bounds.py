@@ -25,7 +25,8 @@ def p_values(losses: Any, alpha: float) -> Tensor:
         [0.098]
     """
     table = as_table(losses)
-    return torch.from_numpy(_p_values(table, np.array(as_risk(alpha, table) / table.bound)))
+    level = np.array(as_risk(alpha, table) / table.bound)
+    return torch.from_numpy(_p_values(table, level)).to(table.sums.device)
 
 
 def upper_bounds(losses: Any, delta: float) -> Tensor:
@@ -36,7 +37,7 @@ def upper_bounds(losses: Any, delta: float) -> Tensor:
         middle = (low + high) / 2
         rejected = _p_values(table, middle) <= delta
         low, high = np.where(rejected, low, middle), np.where(rejected, middle, high)
-    return torch.from_numpy(high * table.bound)
+    return torch.from_numpy(high * table.bound).to(table.sums.device)
 
 
 def as_risk(alpha: float, table: LossTable) -> float:

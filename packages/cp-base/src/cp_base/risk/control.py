@@ -83,7 +83,7 @@ def learn_then_test(losses: Any, alpha: float, delta: float, *, order: Any = Non
         delta /= len(p)
         entries, valid = torch.arange(len(p)), (p <= delta).nonzero()[:, 0]
     else:
-        order = as_column(as_integers(order, "order"), "order").cpu()
+        order = as_column(as_integers(order, "order"), "order").to(p.device)
         if not len(order) or order.min() < 0 or order.max() >= len(p):
             raise ValueError(f"order must list candidates from 0 to {len(p) - 1}")
         entries, valid = order[:1], order[(p[order] > delta).cumsum(0) == 0]

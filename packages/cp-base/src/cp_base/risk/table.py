@@ -5,7 +5,7 @@ from typing import Any, Self, final
 import torch
 from torch import Tensor
 
-from cp_base.arrays import count_true, row_blocks
+from cp_base.arrays import CPU_BLOCK, count_true, row_blocks
 from cp_base.component import Component
 from cp_base.distributed import on_every_rank
 from cp_base.errors import renumbered, require
@@ -86,7 +86,8 @@ class LossTable(Component):
                     f"counted has shape {tuple(counted.shape)}, not that of the losses"
                 )
             losses, counts = losses * counted, counted.sum(0)
-        blocks = [losses[rows] for rows in row_blocks(len(losses), losses.shape[1])]
+        elements = (4 * CPU_BLOCK if losses.is_cpu else 128 * CPU_BLOCK) // losses.itemsize
+        blocks = [losses[rows] for rows in row_blocks(len(losses), losses.shape[1], elements)]
         monotone = counted is None and not any(map(_rises, blocks))
         sums = torch.zeros(losses.shape[1], dtype=torch.float64, device=losses.device)
         for block in blocks:
@@ -117,13 +118,19 @@ def _within(losses: Tensor, bound: float) -> bool:
 
 
 def _rises(losses: Tensor) -> bool:
-    signed = losses if losses.is_signed() else losses.to(torch.int16)
-    return losses.shape[1] > 1 and bool(signed.diff().max() > 0)
+    values = losses.view(torch.uint8) if losses.dtype == torch.bool else losses
+    later, earlier = values[:, 1:], values[:, :-1]
+    # Comparing into the values' own dtype is vectorised; comparing into bools is not.
+    return later.numel() > 0 and bool(torch.gt(later, earlier, out=torch.empty_like(later)).amax())
 
 
 def as_table(losses: Any) -> LossTable:
     """A table that has rows, from a table or from losses between 0 and 1."""
-    table = losses if isinstance(losses, LossTable) else LossTable().add(losses)
+    if isinstance(losses, LossTable):
+        table = losses
+    else:
+        losses = as_tensor(losses, "losses")
+        table = (LossTable() if losses.is_cpu else LossTable().to(losses.device)).add(losses)
     if not len(table.sums):
         raise ValueError("the loss table has no rows")
     return table

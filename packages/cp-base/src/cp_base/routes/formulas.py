@@ -24,10 +24,15 @@ BAD_LOGITS = "the outputs hold NaN or +inf, or mask every class"
 
 
 class Formula(NamedTuple):
-    """A formula with its two parameters. One that is not ``ranked`` is a probability formula."""
+    """A formula with its two parameters. One that is not ``ranked`` is a probability formula.
+
+    A route may leave out what the formula never ``reads``: the mass ``below`` (and ``tied``), the
+    ``top`` probability to its last digit, or the ``rival``.
+    """
 
     function: Callable[..., N]
     ranked: bool
+    reads: tuple[str, ...]
     a: float = 0.0
     b: float = 0.0
 
@@ -68,10 +73,10 @@ def nudged(p: N, slack: N) -> N:
     return p + slack * p * (1 - p + 1e-9)
 
 
-def least_probability(score_at_zero: N, threshold: N, slack: N) -> N:
+def least_probability(score_at_zero: N, threshold: N) -> N:
     """Invert a probability formula, each of which is its value at ``p = 0`` less ``p``."""
     # The small constant is the rounding of a score near 1.
-    return (score_at_zero - threshold - 2.3e-16) * (1 - slack)
+    return score_at_zero - threshold - 2.3e-16
 
 
 def scramble(keys: N, start: N) -> N:

@@ -1,11 +1,6 @@
-"""Fused CUDA kernels: one program a row, which reads the logits and writes a score or a set.
+"""Fused CUDA kernels, which read rows of logits and write a score or a set for each."""
 
-A row of up to ``_LONGEST_HELD`` logits stays in registers. A longer one is read in tiles on
-every pass, mostly from the cache.
-"""
-
-import types
-from collections.abc import Callable
+import math
 from functools import cache
 from typing import Any
 
@@ -17,184 +12,157 @@ from torch import Tensor
 from cp_base.errors import require
 from cp_base.routes import formulas
 from cp_base.routes.formulas import BAD_LOGITS, SLACK, Formula
+from cp_base.routes.passes import INF, gather_between, jit, load, split_at, survey, weigh, widen
 
-_LONGEST_HELD = 1 << 15
-_TILE = 1 << 13
-_INF = tl.constexpr(float("inf"))
+_LONGEST_HELD = 1 << 13
+_TILE = 1 << 12
+_LOGITS_A_WARP = 1 << 10
+_LEAST = 256
+_REGISTERS = None
+_REACH = tl.constexpr(8.0)
 
-
-@cache
-def _jit(function: Callable[..., Any]) -> Any:
-    # Triton looks among a function's globals for its language, and for what annotations name.
-    scope = {**function.__globals__, "tl": tl, "N": tl.tensor}
-    return triton.jit(types.FunctionType(function.__code__, scope, function.__name__))
-
-
-_nudged = _jit(formulas.nudged)
-_least_probability = _jit(formulas.least_probability)
-_scramble = _jit(formulas.scramble)
-_to_unit = _jit(formulas.to_unit)
+_nudged = jit(formulas.nudged)
+_least_probability = jit(formulas.least_probability)
+_scramble = jit(formulas.scramble)
+_to_unit = jit(formulas.to_unit)
 
 
 @triton.jit
-def _widen(logits: tl.tensor) -> Any:
-    if logits.dtype != tl.float64:
-        logits = logits.to(tl.float32)
-    return logits
+def _row_numbers(n: tl.tensor, ROWS: tl.constexpr) -> Any:
+    # The last program repeats the last row, so that no load or store needs a mask for rows.
+    return tl.minimum(tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), n - 1)[:, None]
 
 
-@triton.jit
-def _load(row: tl.tensor, width: tl.tensor, tile: tl.tensor, BLOCK: tl.constexpr) -> Any:
-    column = tile * BLOCK + tl.arange(0, BLOCK)
-    return _widen(tl.load(row + column, column < width, -_INF))
-
-
-@triton.jit
-def _extremes(
-    row: tl.tensor, width: tl.tensor, z: tl.tensor, BLOCK: tl.constexpr, TILES: tl.constexpr
-) -> Any:
-    """The lowest logit that is not masked, and the highest."""
-    lowest, highest = tl.full((), _INF, z.dtype), tl.full((), -_INF, z.dtype)
-    for tile in range(TILES):
-        if TILES > 1:
-            z = _load(row, width, tile, BLOCK)
-        lowest = tl.minimum(lowest, tl.min(tl.where(z > -_INF, z, _INF)))
-        highest = tl.maximum(highest, tl.max(z))
-    return lowest, highest
-
-
-@triton.jit
-def _survey(
-    row: tl.tensor,
-    width: tl.tensor,
-    z: tl.tensor,
-    e: tl.tensor,
-    highest: tl.tensor,
-    value: tl.tensor,
-    BLOCK: tl.constexpr,
-    TILES: tl.constexpr,
-) -> Any:
-    """One pass around ``value``. The compiler drops the results that a caller does not use."""
-    below = tl.zeros((), tl.float64)
-    above, through = tl.zeros((), tl.float64), tl.zeros((), tl.float64)
-    floor, ceiling = tl.full((), -_INF, z.dtype), tl.full((), _INF, z.dtype)
-    for tile in range(TILES):
-        if TILES > 1:
-            z = _load(row, width, tile, BLOCK)
-            e = tl.exp(z - highest)
-        # Written so that a NaN logit spoils the sum.
-        below += tl.sum(tl.where(z >= value, 0.0, e)).to(tl.float64)
-        above += tl.sum((z > value).to(tl.float32)).to(tl.float64)
-        through += tl.sum((z >= value).to(tl.float32)).to(tl.float64)
-        floor = tl.maximum(floor, tl.max(tl.where(z < value, z, -_INF)))
-        ceiling = tl.minimum(ceiling, tl.min(tl.where(z >= value, z, _INF)))
-    return below, above, through, floor, ceiling
-
-
-@triton.jit
-def _softmax(
-    row: tl.tensor,
-    width: tl.tensor,
-    z: tl.tensor,
-    e: tl.tensor,
-    highest: tl.tensor,
-    BLOCK: tl.constexpr,
-    TILES: tl.constexpr,
-) -> Any:
-    """The two highest probabilities, and whether the row is valid."""
-    rest, _, tops, runner_up, _ = _survey(row, width, z, e, highest, highest, BLOCK, TILES)
-    top = 1 / (tops + rest)
-    second = tl.where(tops > 1, top, tl.exp(runner_up - highest).to(tl.float64) * top)
-    return top, second, (rest >= 0) & (tl.abs(highest) < _INF)
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["n", "width", "stride"])
 def _score_kernel(
     logits: tl.tensor,
     labels: tl.tensor,
     draws: tl.tensor,
     scores: tl.tensor,
     valid: tl.tensor,
+    n: tl.tensor,
     stride: tl.tensor,
     width: tl.tensor,
     a: tl.float64,
     b: tl.float64,
     FORMULA: tl.constexpr,
     RANKED: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    row = logits + index * stride
-    z = _load(row, width, 0, BLOCK)
-    _lowest, highest = _extremes(row, width, z, BLOCK, TILES)
-    e = tl.exp(z - highest)
-    top, second, ok = _softmax(row, width, z, e, highest, BLOCK, TILES)
-    own = _widen(tl.load(row + tl.load(labels + index)))
+    index, width = _row_numbers(n, ROWS), width * UNIT
+    rows = logits + index * stride * UNIT
+    z = load(rows, width, 0, BLOCK)
+    own = widen(tl.load(rows + tl.load(labels + index)))
+    _, highest, top, second, ok, below, above, through = survey(rows, width, z, own, BLOCK, TILES)
     p = tl.exp(own.to(tl.float64) - highest.to(tl.float64)) * top
     if RANKED:
-        below, above, through, _, _ = _survey(row, width, z, e, highest, own, BLOCK, TILES)
         u = tl.load(draws + index)
-        score = FORMULA(below * top, p * (through - above), above, through, top, u, a, b)
+        score = FORMULA(below, p * (through - above), above, through, top, u, a, b)
     else:
         score = FORMULA(p, tl.where(own == highest, second, top))
-    tl.store(scores + index, tl.where(own == -_INF, _INF, score))
+    tl.store(scores + index, tl.where(own == -INF, INF, score))
     tl.store(valid + index, ok)
 
 
 @triton.jit
+def _narrowed(
+    bracket: tl.tuple,
+    question: tl.tuple,
+    rows: tl.tensor,
+    width: tl.tensor,
+    z: tl.tensor,
+    e: tl.tensor,
+    FORMULA: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILES: tl.constexpr,
+    GATHERED: tl.constexpr,
+) -> Any:
+    """Bisect for the edge: the likeliest label that does not fit with ``u = 1``.
+
+    The bracket is two logits around the edge, the weight below it, and the labels above it and
+    through it. Rows of several tiles stop once the labels within would fit in one.
+    """
+    low, high, below, above, through = bracket
+    highest, scale, rival, q, a, b = question
+    # Gathered logits are only those within the bracket.
+    weight_outside, labels_outside = below, above
+    room: tl.constexpr = BLOCK if TILES > 1 else 0
+    going = (low < high) & (through - above > room)
+    while tl.max(going.to(tl.int32)) > 0:
+        # Most sets end near the top, so the search goes down from there in growing steps.
+        middle = tl.maximum(0.5 * low + 0.5 * high, high - tl.maximum(highest - high, _REACH))
+        middle = tl.where(middle > low, middle, high)
+        rest, rank, floor, ceiling = split_at(rows, width, z, e, highest, middle, BLOCK, TILES)
+        if GATHERED:
+            rest, rank = rest + weight_outside, rank + labels_outside
+        over = FORMULA(rest * scale, 0.0, rank, rank, rival, 1.0, a, b) > q
+        rises, falls = going & over, going & ~over
+        low, high = tl.where(rises, ceiling, low), tl.where(falls, floor, high)
+        below, through = tl.where(rises, rest, below), tl.where(rises, rank, through)
+        above = tl.where(falls, rank, above)
+        going = (low < high) & (through - above > room)
+    return low, high, below, above, through
+
+
+@triton.jit(do_not_specialize=["n", "width", "stride"])
 def _set_kernel(
     logits: tl.tensor,
     thresholds: tl.tensor,
     draws: tl.tensor,
     mask: tl.tensor,
     valid: tl.tensor,
+    n: tl.tensor,
     stride: tl.tensor,
     width: tl.tensor,
     a: tl.float64,
     b: tl.float64,
     slack: tl.float64,
     threshold_stride: tl.tensor,
+    spare: tl.tensor,
     FORMULA: tl.constexpr,
     RANKED: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
+    UNIT: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    row = logits + index * stride
+    index, width = _row_numbers(n, ROWS), width * UNIT
+    rows = logits + index * stride * UNIT
+    z = load(rows, width, 0, BLOCK)
     q = tl.load(thresholds + index * threshold_stride)
-    z = _load(row, width, 0, BLOCK)
-    lowest, highest = _extremes(row, width, z, BLOCK, TILES)
-    e = tl.exp(z - highest)
-    top, second, ok = _softmax(row, width, z, e, highest, BLOCK, TILES)
+    e, highest, top, second, ok, _below, _above, _through = survey(rows, width, z, 0, BLOCK, TILES)
     rival, scale = _nudged(top, -slack), top + top * slack
     if RANKED:
-        # Bisect for the likeliest label that does not fit with u = 1. Both ends snap to logits
-        # of the row, and most sets end near the top, so few rounds are needed.
-        low, cut = lowest, highest
-        while low < cut:
-            middle = tl.maximum(0.5 * low + 0.5 * cut, cut - 8.0)
-            middle = tl.where(middle > low, middle, cut)
-            rest, _, rank, floor, ceiling = _survey(row, width, z, e, highest, middle, BLOCK, TILES)
-            over = FORMULA(rest * scale, 0.0, rank, rank, rival, 1.0, a, b) > q
-            low, cut = tl.where(over, ceiling, low), tl.where(over, cut, floor)
-        below, above, through, _f, _c = _survey(row, width, z, e, highest, cut, BLOCK, TILES)
+        low, none = tl.full(q.shape, -INF, z.dtype), tl.zeros(q.shape, tl.float64)
+        bracket = low, tl.where(ok, highest, low), none, none, none + width
+        question = highest, scale, rival, q, a, b
+        bracket = _narrowed(bracket, question, rows, width, z, e, FORMULA, BLOCK, TILES, False)
+        if TILES > 1:
+            low = tl.where(bracket[0] < bracket[1], bracket[0], INF)
+            near = gather_between(rows, width, low, bracket[1], spare + index * BLOCK, BLOCK, TILES)
+            e = weigh(near, highest)
+            bracket = _narrowed(bracket, question, rows, width, near, e, FORMULA, BLOCK, 1, True)
+        _low, cut, below, above, through = bracket
         tied = tl.exp(cut - highest).to(tl.float64) * (through - above) * scale
-        u = tl.load(draws + index)
-        fits = FORMULA(below * scale, tied, above, through, rival, u, a, b) <= q
+        fits = (
+            FORMULA(below * scale, tied, above, through, rival, tl.load(draws + index), a, b) <= q
+        )
     else:
         fits = FORMULA(_nudged(top, slack), _nudged(second, -slack)) <= q
-        least = _least_probability(FORMULA(0.0, rival), q, slack)
-        share = tl.where(fits, tl.minimum(tl.maximum(least / top, 0.0), 1.0), 1.0)
-        cut = tl.maximum((highest.to(tl.float64) + tl.log(share)).to(z.dtype), lowest)
+        least = _nudged(tl.maximum(_least_probability(FORMULA(0.0, rival), q), 0.0), -slack)
+        share = tl.where(fits, tl.minimum(least / top, 1.0), 1.0)
+        cut = (highest.to(tl.float64) + tl.log(share)).to(z.dtype)
     # A masked class scores +inf, so only an infinite threshold admits it.
-    cut = tl.where(q == _INF, -_INF, cut)
+    edge = tl.where(q == INF, -INF, tl.where(fits & (cut > -INF), cut, INF))
+    cut = tl.where(q == INF, -INF, cut)
     for tile in range(TILES):
         if TILES > 1:
-            z = _load(row, width, tile, BLOCK)
-        column = tile * BLOCK + tl.arange(0, BLOCK)
-        inside = (z > cut) | (z == tl.where(fits, cut, _INF))
-        tl.store(mask + index * width + column, inside, column < width)
+            z = load(rows, width, tile, BLOCK)
+        column = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
+        tl.store(mask + index * width + column, (z > cut) | (z == edge), column < width)
     tl.store(valid + index, ok)
 
 
@@ -225,10 +193,21 @@ def scores(formula: Formula, logits: Tensor, labels: Tensor, u: Tensor) -> Tenso
 
 def sets(formula: Formula, logits: Tensor, threshold: Tensor, u: Tensor) -> Tensor:
     """Bool ``(n, K)``, from one threshold or one a row."""
-    result = logits.new_empty(logits.shape, dtype=torch.bool)
-    return _launch(
-        _set_kernel, formula, logits, threshold, u, result, SLACK, int(len(threshold) > 1)
-    )
+    n, width = logits.shape
+    result, spare = logits.new_empty((n, width), dtype=torch.bool), logits
+    _, block, tiles, _ = _tiling(width)
+    if formula.ranked and tiles > 1:
+        spare = logits.new_empty((n, block))
+    stride = int(threshold.shape[0] > 1)
+    return _launch(_set_kernel, formula, logits, threshold, u, result, SLACK, stride, spare)
+
+
+@cache
+def _tiling(width: int) -> tuple[int, int, int, int]:
+    """The rows of a program, the logits of a tile, the tiles of a row, and the warps."""
+    block = triton.next_power_of_2(width) if width <= _LONGEST_HELD else _TILE
+    rows = max(1, _LEAST // block)
+    return rows, block, triton.cdiv(width, block), max(1, rows * block // _LOGITS_A_WARP)
 
 
 def _launch(
@@ -238,18 +217,21 @@ def _launch(
     column: Tensor,
     u: Tensor,
     result: Tensor,
-    *extra: float,
+    *extra: object,
 ) -> Tensor:
     n, width = logits.shape
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    block = triton.next_power_of_2(width) if width <= _LONGEST_HELD else _TILE
+    rows, block, tiles, warps = _tiling(width)
+    # Lengths go in units that divide them, so that the compiler can load several logits at once.
+    unit = math.gcd(width, logits.stride(0), 8)
     valid = logits.new_empty(n, dtype=torch.bool)
     with torch.cuda.device_of(logits):
-        kernel[(n,)](
-            *(logits, column.contiguous(), u.contiguous(), result, valid, logits.stride(0), width),
-            *(formula.a, formula.b, *extra),
-            *(_jit(formula.function), formula.ranked, block, triton.cdiv(width, block)),
-            num_warps=max(1, min(16, block // 1024)),
+        kernel[(-(-n // rows),)](
+            *(logits, column.contiguous(), u.contiguous(), result, valid),
+            *(n, logits.stride(0) // unit, width // unit, formula.a, formula.b, *extra),
+            *(jit(formula.function), formula.ranked, rows, block, tiles, unit),
+            num_warps=warps,
+            maxnreg=_REGISTERS,
             # A fused multiply-add rounds differently from the other routes.
             enable_fp_fusion=False,
         )

@@ -1,87 +1,170 @@
-"""One label's score in each row, from sums over the row. Nothing is sorted."""
+"""Sums over each row on a CPU, and from them one label's score. Nothing is sorted.
+
+The CPU routes see logits as ``(K, n)``, so that a value for each row broadcasts as it is. A lone
+row is ``(K,)``, and its values are scalars, which cost a tenth of what arrays do.
+"""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cp_base.arrays import by_blocks, row_blocks
-from cp_base.errors import require
-from cp_base.routes.formulas import BAD_LOGITS, Formula
+from cp_base.arrays import CPU_BLOCK, in_threads, row_blocks
+from cp_base.errors import RowError
+from cp_base.routes.formulas import BAD_LOGITS, Formula, N
 
 ToLogits = Callable[[Tensor], Tensor]
 
-NUMBERS_A_ROW = 8
-"""The room that a row's float64 sums take in the cache, counted in logits."""
 SHORT_ROW = 32
 """Rows shorter than this are laid out column by column, so that sums vectorise across rows."""
+
+# The room that a row's float64 values take in the cache, counted in logits.
+_NUMBERS_A_ROW = 12
+# Torch keeps an operation on fewer elements than 2 ** 15 on the calling thread.
+_ONE_THREAD = 32_000
+_LOG2_E = math.log2(math.e)
+
+
+class Sums(NamedTuple):
+    """What a formula reads of each row. Weights are probabilities over the top probability."""
+
+    highest: N
+    total: N = 1.0
+    second: N = 0.0
+    below: N = 0.0
+    above: N = 0.0
+    through: N = 0.0
 
 
 def scores(
     formula: Formula, to_logits: ToLogits, outputs: Tensor, labels: Tensor, u: Tensor
 ) -> Tensor:
-    """Float64 ``(n,)`` from outputs ``(n, K)``, which become logits block by block."""
-    own = to_logits(outputs.gather(1, labels[:, None]))
-    highest, top, *more = _survey(to_logits, outputs, own if formula.ranked else None)
-    own = own[:, 0].double()
-    p = (own - highest).exp() * top
-    if formula.ranked:
-        above, lower, below = more
-        through = outputs.shape[1] - lower
-        group = below * top, p * (through - above), above, through, top
-        result = formula.function(*group, u, formula.a, formula.b)
-    else:
-        result = formula.function(p, torch.where(own == highest, more[0], top))
-    return torch.where(own == -math.inf, math.inf, result)
+    """Float64 ``(n,)`` from outputs ``(n, K)``."""
+    result, places, draws = np.empty(outputs.shape[0]), labels.numpy(), u.numpy()
+
+    def work(rows: slice, logits: N) -> None:
+        result[rows] = _score(formula, logits, at(logits, places[rows]), draws[rows])
+
+    each_block(work, to_logits, outputs)
+    return torch.from_numpy(result)
 
 
-def peaks(to_logits: ToLogits, outputs: Tensor) -> Tensor:
-    """Each row's highest logit, top probability and second probability: float64 ``(n, 3)``."""
-    return by_blocks(
-        lambda rows: torch.stack(_survey(to_logits, rows)).T, outputs, width=NUMBERS_A_ROW
-    )
-
-
-def _survey(to_logits: ToLogits, outputs: Tensor, own: Tensor | None = None) -> list[Tensor]:
-    """The three columns of :func:`peaks`.
-
-    Given a logit ``own`` for each row, ``(n, 1)``, three sums take the place of the last: the
-    labels above it, the labels below it, and their mass over the top probability.
-    """
-    highest, total, rest, *more = _sums(to_logits, outputs, own).double()
-    require(highest.abs() < math.inf, BAD_LOGITS)
-    tops = (total - rest).round()
-    top = 1 / (tops + rest)
-    return [highest, top, *([torch.where(tops == 1, more[0], 1) * top] if own is None else more)]
-
-
-def _sums(to_logits: ToLogits, outputs: Tensor, own: Tensor | None) -> Tensor:
+def each_block(
+    work: Callable[[slice, N], None], to_logits: ToLogits, outputs: Tensor, *, sorts: bool = False
+) -> None:
+    """Give ``work`` the logits of each cache-sized block of rows, ``(K, n)``."""
     n, width = outputs.shape
-    blocks = row_blocks(n, width)
-    sums = to_logits(outputs[:0]).new_empty(4 if own is None else 6, n)
-    # Fresh temporaries would be paged in anew for each block.
-    rows_at_once = min(n, blocks[0].stop) if n else 0
-    if short := width < SHORT_ROW:
-        scratch = sums.new_empty(3, width, rows_at_once).mT
+    short = width < SHORT_ROW
+
+    @np.errstate(all="ignore")
+    def on_logits(rows: slice) -> None:
+        if not short:
+            # With a buffer longer than a row, NumPy copies whatever it broadcasts along the row.
+            np.setbufsize(max(256, min(8192, width // 16 * 16)))
+        logits = to_logits(outputs[rows]).numpy()
+        work(rows, np.ascontiguousarray(logits.T) if short else np.ascontiguousarray(logits).T)
+
+    # Torch sums long rows on threads of its own, which more threads would only contend with.
+    threads, elements = (None, CPU_BLOCK) if short or sorts else (1, 8 * CPU_BLOCK)
+    in_threads(on_logits, row_blocks(n, width + _NUMBERS_A_ROW, elements), threads)
+
+
+def survey(formula: Formula, logits: N, own: N = None) -> Sums:
+    """The sums that the formula reads. A rank formula's are around each row's logit ``own``."""
+    if logits.size <= _ONE_THREAD or len(logits) < SHORT_ROW or logits.ndim == 1:
+        sums = Sums(**_sums(np, formula, logits, own))
     else:
-        scratch = sums.new_empty(3, rows_at_once, width)
-    for rows in blocks:
-        logits = to_logits(outputs[rows])
-        weights, flags, copy = scratch[:, : len(logits)]
-        logits = copy.copy_(logits) if short else logits
-        highest, total, rest, *more = sums[:, rows]
-        torch.amax(logits, 1, out=highest)
-        # exp2 takes half the time of exp.
-        torch.sub(logits, highest[:, None], out=weights).mul_(math.log2(math.e)).exp2_()
-        torch.sum(weights, 1, out=total)
-        if own is not None:
-            above, lower, below = more
-            torch.sum(torch.gt(logits, own[rows], out=flags), 1, out=above)
-            torch.sum(torch.lt(logits, own[rows], out=flags), 1, out=lower)
-            torch.sum(flags.mul_(weights), 1, out=below)
-        # The top labels weigh exactly 1. Summing the others apart keeps digits that 1 + x loses.
-        torch.sum(weights.frac_(), 1, out=rest)
-        if own is None:
-            torch.amax(weights, 1, out=more[0])
+        step = max(1, CPU_BLOCK // len(logits))
+        blocks = torch.from_numpy(logits).split(step, 1)
+        owns = [None] * len(blocks) if own is None else torch.from_numpy(own).split(step)
+        parts = [_sums(torch, formula, *block) for block in zip(blocks, owns, strict=True)]
+        joined = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
+        sums = Sums(**joined)
+    require_valid(sums.highest)
     return sums
+
+
+def _sums(xp: N, formula: Formula, z: N, own: N) -> dict[str, N]:
+    """:class:`Sums` by name, with ``xp`` either NumPy or torch."""
+    # In torch, comparing into floats is vectorised, and comparing into bools is not.
+    flags = torch.empty_like(z) if xp is torch else None
+    found = {"highest": (highest := z.amax(0) if xp is torch else np.maximum.reduce(z))}
+    if formula.reads:
+        weights = weigh(z, highest)
+        found["total"] = _sharp_total(weights) if "top" in formula.reads else weights.sum(0)
+    if formula.ranked:
+        found["above"] = count_flags(xp.greater(z, own, out=flags))
+        found["through"] = len(z) - count_flags(lower := xp.less(z, own, out=flags))
+        if "below" in formula.reads:
+            found["below"] = xp.multiply(weights, lower, out=weights).sum(0)
+    elif "rival" in formula.reads:
+        tied = count_flags(lower := xp.less(z, highest, out=flags)) < len(z) - 1
+        found["second"] = xp.maximum(xp.amax(xp.multiply(weights, lower, out=weights), 0), tied)
+    return found
+
+
+def _sharp_total(weights: N) -> N:
+    """The total in float64, since near 1 a float32 loses the digits of all but the top label."""
+    if not isinstance(weights, Tensor):
+        return np.add.reduce(weights, dtype=float)
+    # The top labels weigh exactly 1, so the fractions are the others. This wipes the ones out.
+    total, rest = weights.sum(0), weights.frac_().sum(0)
+    return (total - rest).round_() + rest.double()
+
+
+def _score(formula: Formula, logits: N, own: N, u: N) -> N:
+    highest, total, second, below, above, through = survey(formula, logits, own)
+    top = np.divide(1, total, dtype=float)
+    p = np.exp(own - highest) * top
+    if formula.ranked:
+        above, through = np.float64(above), np.float64(through)
+        group = below * top, p * (through - above), above, through, top
+        score = formula.function(*group, u, formula.a, formula.b)
+    else:
+        rival = np.where(own == highest, second * top, top) if "rival" in formula.reads else top
+        score = formula.function(p, rival)
+    score[own == -np.inf] = np.inf
+    return score
+
+
+def count_flags(flags: N) -> N:
+    """How many of each row's flags are set, as floats."""
+    if isinstance(flags, Tensor):
+        return flags.sum(0)
+    least = np.min_scalar_type(len(flags))
+    return np.float64(np.add.reduce(flags.view(np.uint8), dtype=least))
+
+
+def weigh(logits: N, highest: N) -> N:
+    """``exp(logits - highest)``, of arrays or of tensors."""
+    weights = logits - highest
+    if isinstance(weights, Tensor):
+        return weights.mul_(_LOG2_E).exp2_()
+    if weights.size < _ONE_THREAD:
+        return np.exp(weights, out=weights)
+    # Torch's exp2 takes under half the time of NumPy's exp, or of its own.
+    weights *= _LOG2_E
+    for part in torch.from_numpy(weights.ravel("K")).split(_ONE_THREAD):
+        part.exp2_()
+    return weights
+
+
+def require_valid(highest: N) -> None:
+    """Refuse rows whose highest logit is not finite, as NaN anywhere in a row makes it."""
+    if not (np.isfinite(highest).all() if highest.ndim else math.isfinite(highest)):
+        raise RowError(BAD_LOGITS, int(np.isfinite(highest).argmin()))
+
+
+def at(values: N, places: N) -> N:
+    """Each row's value at its own place."""
+    if values.ndim == 1:
+        return values[places]
+    rows = np.arange(values.shape[1])
+    return (
+        values.take(places * len(rows) + rows)
+        if values.flags.c_contiguous
+        else values[places, rows]
+    )

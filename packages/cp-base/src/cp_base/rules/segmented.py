@@ -52,8 +52,7 @@ class SegmentedRule(Rule):
         needed = fewest_rows(alpha, self.delta)
         if not (short := int((self.counts < needed).sum())):
             return None
-        which = f"{short} of the {len(self.counts)} {self.segments_are} have fewer"
-        found = f"there are {len(self.ordered)}" if len(self.counts) == 1 else which
+        found = f"{short} of the {len(self.counts)} {self.segments_are} have fewer"
         return too_few(needed, alpha, found)
 
     def tail_within(self, scores: Tensor, segments: Tensor, *, strict: bool) -> Tensor:
@@ -77,18 +76,23 @@ class Split(SegmentedRule):
     p-values or saving need it.
     """
 
-    segments_are = "data sets"
     _unsorted = False
 
     def fit(self, calibration: Calibration) -> None:
-        self.ordered, self._unsorted = calibration.scores, True
-        self.counts = torch.tensor([len(self.ordered)], device=self.ordered.device)
+        scores = calibration.scores
+        self.ordered, self._unsorted = scores, True
+        self.counts = scores.new_full((1,), scores.shape[0], dtype=torch.int64)
 
     def threshold(self, alpha: Fraction) -> Tensor:
-        rank = conformal_rank(len(self.ordered), alpha, self.delta)
-        if self._unsorted or rank > len(self.ordered):
-            return order_statistic(self.ordered, rank)
-        return self.ordered[rank - 1].clone()
+        n = (scores := self.ordered).shape[0]
+        rank = conformal_rank(n, alpha, self.delta)
+        if self._unsorted or rank > n:
+            return order_statistic(scores, rank)
+        return scores[rank - 1].clone()
+
+    def shortfall(self, alpha: Fraction) -> str | None:
+        n, needed = self.ordered.shape[0], fewest_rows(alpha, self.delta)
+        return too_few(needed, alpha, f"there are {n}") if n < needed else None
 
     def tail(self, scores: Tensor, context: Context, *, strict: bool) -> Tensor:
         n = len(self.ordered)

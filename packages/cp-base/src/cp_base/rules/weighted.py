@@ -117,7 +117,7 @@ class LabelShift(WeightedRule):
         self.keep(calibration.scores, self.ratios.to(labels.device)[labels])
 
     def threshold(self, alpha: Fraction) -> Tensor:
-        return self.quantile(alpha, self.ratios)
+        return self.quantile(alpha, self.ratios.to(self.running.device))
 
     def tail(self, scores: Tensor, context: Context, *, strict: bool) -> Tensor:
         return self.weighted_tail(scores, self.ratios.to(scores.device), strict=strict)

@@ -129,5 +129,5 @@ class Precomputed(LabelScore):
 def require_scored(scores: Tensor, score: Score) -> None:
     """Refuse a score of NaN, which would count as a miss."""
     # A sum is the quickest pass that NaN spoils.
-    if not torch.compiler.is_compiling() and scores.sum().isnan():
+    if not torch.compiler.is_compiling() and math.isnan(scores.detach().sum()):
         require(~scores.isnan(), f"{type(score).__name__} gave a score of NaN")

@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from functools import partial
 from typing import TypedDict
 
 import torch
@@ -84,8 +83,11 @@ class LogitScore(LabelScore):
     def doubt(self, outputs: Tensor) -> str | None:
         if self.probabilities or not outputs.is_floating_point():
             return None
+        # Nearly all logits give themselves away by a negative number in their first rows.
+        if outputs[:8].min().item() < 0:
+            return None
         looks = _are_probabilities if outputs.ndim > 1 else lambda p: (p >= 0) & (p <= 1)
-        if looks(outputs[:8]).all() and by_blocks(looks, outputs).all():
+        if by_blocks(looks, outputs).all():
             name = type(self).__name__
             return (
                 f"the outputs look like probabilities, not logits: use {name}(probabilities=True)"
@@ -113,6 +115,9 @@ class FormulaScore(LogitScore):
     def from_logits(self, logits: Tensor, u: Tensor) -> Tensor:
         return plain.table(self.formula, logits, u)
 
+    def table(self, outputs: Tensor, u: Tensor) -> Tensor:
+        return self.bound(outputs, u, 0)
+
     def bound(self, outputs: Tensor, u: Tensor, side: int) -> Tensor:
         logits = self.checked_logits(outputs)
         return masked(plain.table(self.formula, logits, u[:, None], -side * SLACK), logits)
@@ -121,10 +126,9 @@ class FormulaScore(LogitScore):
         if kernels := kernels_for(outputs):
             scores: Tensor = kernels.scores(self.formula, self._for_kernels(outputs), targets, u)
             return scores
-        if outputs.requires_grad or torch.compiler.is_compiling():
-            return super().forward(outputs, targets, u)
-        score = partial(sums.scores, self.formula, self.logits)
-        return by_blocks(score, outputs, targets, u, width=sums.NUMBERS_A_ROW)
+        if on_numpy(outputs):
+            return sums.scores(self.formula, self.logits, outputs, targets, u)
+        return super().forward(outputs, targets, u)
 
     def region(self, outputs: Tensor, threshold: Tensor, u: Tensor) -> LabelSets:
         if threshold.ndim == 1 and (kernels := kernels_for(outputs)):

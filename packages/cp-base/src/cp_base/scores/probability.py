@@ -21,7 +21,7 @@ class THR(FormulaScore):
         **options: ``probabilities`` and ``temperature``; see :class:`LogitScore`.
     """
 
-    formula = Formula(formulas.thr, ranked=False)
+    formula = Formula(formulas.thr, False, ("top",))
 
 
 @final
@@ -32,7 +32,7 @@ class Margin(FormulaScore):
         **options: ``probabilities`` and ``temperature``; see :class:`LogitScore`.
     """
 
-    formula = Formula(formulas.margin, ranked=False)
+    formula = Formula(formulas.margin, False, ("top", "rival"))
 
 
 @final

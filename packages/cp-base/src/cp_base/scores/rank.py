@@ -28,7 +28,7 @@ class APS(RankScore):
         **options: ``probabilities`` and ``temperature``; see :class:`LogitScore`.
     """
 
-    formula = Formula(formulas.aps, ranked=True)
+    formula = Formula(formulas.aps, True, ("below",))
 
 
 @final
@@ -56,7 +56,7 @@ class RAPS(RankScore):
 
     @property
     def formula(self) -> Formula:
-        return Formula(formulas.raps, True, self.penalty, float(self.k_reg))
+        return Formula(formulas.raps, True, ("below",), self.penalty, float(self.k_reg))
 
 
 @final
@@ -77,7 +77,7 @@ class SAPS(RankScore):
 
     @property
     def formula(self) -> Formula:
-        return Formula(formulas.saps, True, self.weight)
+        return Formula(formulas.saps, True, ("top",), self.weight)
 
 
 @final
@@ -89,4 +89,4 @@ class TOPK(RankScore):
         **options: ``probabilities`` and ``temperature``; see :class:`LogitScore`.
     """
 
-    formula = Formula(formulas.topk, ranked=True)
+    formula = Formula(formulas.topk, True, ())

@@ -86,11 +86,16 @@ class ConfTrLoss(ConformalLoss):
         self.miss_weight = as_positive(miss_weight, "miss_weight", or_zero=True)
 
     def from_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        table = -logits.log_softmax(1) if self.score is None else _table(self.score, logits)
-        own = at_labels(table, labels)
+        # The scores are sign * table, which spares a pass to negate it.
+        if self.score is None:
+            sign, table = -1, logits.log_softmax(1)
+        else:
+            sign, table = 1, _table(self.score, logits)
+        own = sign * at_labels(table, labels)
         crossed = torch.stack([soft_quantile(own[half::2], self.alpha) for half in (1, 0)])
         q = crossed.repeat(len(own) // 2 + 1)[: len(own)]
-        sizes = ((q[:, None] - table) / self.temperature).sigmoid().sum(1)
+        lead = torch.add(q[:, None] / self.temperature, table, alpha=-sign / self.temperature)
+        sizes = lead.sigmoid_().sum(1)
         loss = (sizes - self.target_size).relu().mean()
         if self.miss_weight:
             loss = loss + self.miss_weight * ((own - q) / self.temperature).sigmoid().mean()
@@ -143,7 +148,7 @@ class CAdapterLoss(ConformalLoss):
         # Few pairs are close enough to give a gradient, so short rows meet more of the others.
         matches = min(n - 1, math.ceil(_PAIRS_A_ROW / width))
         others = at_labels(table, labels).repeat(2)[1:].unfold(0, matches, 1)[:n]
-        return (others[:, :, None] - table[:, None]).sigmoid().mean()
+        return (others[:, :, None] - table[:, None]).sigmoid_().mean()
 
 
 @final
@@ -176,10 +181,11 @@ class SCPOLoss(ConformalLoss):
         self.penalty = as_positive(penalty, "penalty")
 
     def from_logits(self, logits: Tensor, labels: Tensor) -> Tensor:
-        lift = logits.log_softmax(1) - math.log(
-            self.threshold or min(self.alpha, 1 / logits.shape[1])
+        least = logits.new_full(
+            (), math.log(self.threshold or min(self.alpha, 1 / logits.shape[1]))
         )
-        membership = (lift / self.temperature).sigmoid()
+        steep = 1 / self.temperature
+        membership = torch.add(-steep * least, logits.log_softmax(1), alpha=steep).sigmoid_()
         shortfall = (1 - self.alpha - at_labels(membership, labels).mean()).relu()
         return (membership.sum(1).mean() + self.penalty * shortfall.square()).log()
 
