@@ -8,7 +8,7 @@ from torch import Tensor
 from cp_base import Region, arrays
 from cp_base.inputs import as_count
 from cp_base.metrics import coverage_by_group
-from cp_graph.graphs import NODE_BITS, Graph, packed, require_within
+from cp_graph.graphs import NODE_BITS, Graph, require_within
 from cp_graph.nodes import naming, nodes_of, select
 
 
@@ -28,8 +28,13 @@ def degree_groups(graph: Any, num_nodes: int) -> Tensor:
     """
     edges = Graph.of(graph).edge_index
     require_within(edges, as_count(num_nodes, "num_nodes"))
-    distinct = arrays.sort(packed(edges)[edges[0] != edges[1]]).unique_consecutive()
-    degrees = (distinct >> NODE_BITS).bincount(minlength=num_nodes)
+    # Edges in PyG's usual order, by source, show that none repeats without being sorted again.
+    (sources, targets), keys = edges, torch.add(edges[1], edges[0], alpha=1 << NODE_BITS)
+    if not (keys[1:] > keys[:-1]).all():
+        keys = arrays.sort(keys).unique_consecutive()
+        sources, targets = keys >> NODE_BITS, keys & ((1 << NODE_BITS) - 1)
+    degrees = targets.bincount(minlength=num_nodes)
+    degrees[targets[sources == targets]] -= 1
     return (1 << torch.frexp(degrees.double()).exponent.long()) >> 1
 
 

@@ -66,7 +66,8 @@ def as_edge_weights(edge_weight: Any, edges: Tensor) -> Tensor:
 
 def require_within(edges: Tensor, num_nodes: int) -> None:
     """Refuse edges with an end outside ``0 .. num_nodes - 1``."""
-    if edges.numel() and not 0 <= edges.amin() <= edges.amax() < num_nodes:
+    lowest, highest = map(int, edges.aminmax()) if edges.numel() else (0, -1)
+    if lowest < 0 or highest >= num_nodes:
         edge, end = ((edges < 0) | (edges >= num_nodes)).T.nonzero()[0].tolist()
         raise ValueError(
             f"edge {edge} has the node {int(edges[end, edge])}, outside 0..{num_nodes - 1}: "

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cp_base import Component
-from cp_base.arrays import by_blocks
+from cp_base.arrays import by_blocks, empty_rows
 from cp_base.errors import require
 from cp_base.inputs import as_finite, as_positive
 from cp_base.labels import as_classes, require_known
@@ -80,7 +80,7 @@ class GraphScore(Component, ABC):
         """
         own = self._base_table(x, u)
         shared = _finite(own)
-        table = shared * (1 - float(self.mixture.sum()))
+        table = empty_rows(shared, len(shared)).copy_(shared).mul_(1 - float(self.mixture.sum()))
         for weight, mean in zip(
             self.mixture.tolist(), self.means(len(own), own.device), strict=True
         ):

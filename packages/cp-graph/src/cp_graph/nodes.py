@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cp_base import Region, RowError, arrays
+from cp_base import Region, RowError
 from cp_base.errors import renumbered
 from cp_base.inputs import as_array, as_column, as_integers, as_tensor
 from cp_base.labels import IGNORED
@@ -41,9 +42,11 @@ def as_nodes(nodes: Any, num_nodes: int) -> Tensor:
             raise ValueError(f"the mask has {len(chosen)} entries, the graph {num_nodes} nodes")
         return chosen.nonzero()[:, 0]
     chosen = as_integers(chosen, "nodes")
-    if len(outside := chosen[(chosen < 0) | (chosen >= num_nodes)]):
+    lowest, highest = map(int, chosen.aminmax()) if len(chosen) else (0, -1)
+    if lowest < 0 or highest >= num_nodes:
+        outside = chosen[(chosen < 0) | (chosen >= num_nodes)]
         raise ValueError(f"nodes holds {int(outside[0])}, which is outside 0..{num_nodes - 1}")
-    if len(chosen) == num_nodes > 2 and chosen.max() <= 1:
+    if len(chosen) == num_nodes > 2 and highest <= 1:
         raise TypeError("nodes looks like a mask of zeros and ones: make it a bool mask")
     return chosen
 
@@ -71,13 +74,18 @@ def select(values: Any, nodes: Tensor, num_nodes: int, name: str) -> Any:
             f"lengths differ: the graph has {num_nodes} nodes, {name} has {len(column)} rows; "
             f"give {name} for every node, and choose among them with nodes="
         )
-    return column[nodes] if isinstance(column, Tensor) else column[nodes.numpy()]
+    return rows_of(column, nodes) if isinstance(column, Tensor) else column[nodes.numpy()]
+
+
+def rows_of(values: Tensor, nodes: Tensor) -> Tensor:
+    """``values[nodes]``, in a third of the time."""
+    return values.index_select(0, nodes.to(values.device))
 
 
 def labelled(y: Any, nodes: Any, num_nodes: int, reader: Reader) -> tuple[Tensor, Tensor]:
     """The chosen nodes, less those of the ignored label, and their targets as a tensor."""
     chosen = as_nodes(nodes, num_nodes)
-    ordered = arrays.sort(chosen)
+    ordered = np.sort(chosen.numpy())
     if len(repeated := ordered[1:][ordered[1:] == ordered[:-1]]):
         raise ValueError(f"nodes holds node {int(repeated[0])} twice")
     with naming(chosen):
@@ -95,7 +103,8 @@ def labelled(y: Any, nodes: Any, num_nodes: int, reader: Reader) -> tuple[Tensor
 def require_unused(nodes: Tensor, *fitted: object) -> None:
     """Refuse calibration nodes that are among the ``fitted_nodes`` of a score or model."""
     for owner in fitted:
-        used = getattr(owner, "fitted_nodes", nodes[:0]).cpu()
-        for node in nodes[torch.isin(nodes, used)][:1].tolist():
+        if not len(used := getattr(owner, "fitted_nodes", ())):
+            continue
+        for node in nodes[torch.isin(nodes, torch.as_tensor(used).cpu())][:1].tolist():
             name = type(owner).__name__
             raise NodeError(f"{name} was fitted on its label, so it cannot calibrate", node)

@@ -18,7 +18,7 @@ from cp_base.saving import Saveable
 from cp_base.scores import LabelScore, Precomputed, Score
 from cp_graph.graphs import Graph, is_data, node_outputs, targets_of
 from cp_graph.mixing import GraphScore
-from cp_graph.nodes import as_nodes, labelled, naming, require_unused, select
+from cp_graph.nodes import as_nodes, labelled, naming, require_unused, rows_of, select
 
 T = TypeVar("T")
 
@@ -268,14 +268,16 @@ class GraphPredictor(Saveable):
         fit = self._refitted(scene, given)
         by_row = self.by_row if fit is None else fit.by_row
         with naming(chosen):
-            result = method(by_row, scene.rows[chosen], **self._keyed(columns, chosen), **options)
+            result = method(
+                by_row, rows_of(scene.rows, chosen), **self._keyed(columns, chosen), **options
+            )
         self._keep(scene, fit)
         return result
 
     def _refitted(self, scene: _Scene, given: dict[str, Any]) -> _Fit | None:
         """The calibration on a graph, or ``None`` if the present one is that already."""
         nodes = self.calibration_nodes.cpu()
-        if not scene.changed and _same(scene.rows[nodes], self._calibration_rows):
+        if not scene.changed and _same(rows_of(scene.rows, nodes), self._calibration_rows):
             return None
         columns = {name: getattr(self, f"calibration_{name}") for name in self._columns}
         if scene.changed:
@@ -285,9 +287,9 @@ class GraphPredictor(Saveable):
         return self._fitted(scene, nodes, columns)
 
     def _fitted(self, scene: _Scene, nodes: Tensor, columns: Columns) -> _Fit:
-        by_row = self.by_row.remade(rule=scene.rule)
-        by_row.noise = self.by_row.noise
-        rows, context = scene.rows[nodes], self._keyed(columns, nodes)
+        by_row = self.by_row.shallow_copy()
+        by_row.rule = scene.rule
+        rows, context = rows_of(scene.rows, nodes), self._keyed(columns, nodes)
         with naming(nodes):
             by_row.calibrate(rows, self._as_given(context.pop("targets")), **context)
         return _Fit(by_row, nodes, rows, columns)

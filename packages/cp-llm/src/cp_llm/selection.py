@@ -139,8 +139,8 @@ def walk(
     total, started = np.full(shape, rule.empty), np.zeros(shape, np.bool_)
     for j, term in enumerate(rule.term(qualities)):
         earlier = np.ascontiguousarray(similarity[:, j, :j].T)
-        close = np.expand_dims(earlier, tuple(range(1, len(shape)))) > most_similarity
-        accepted[j] = (qualities[j] >= least_quality) & ~(close & accepted[:j]).any(0)
+        close = earlier[(slice(None), *[None] * (len(shape) - 1))] > most_similarity
+        accepted[j] = (qualities[j] >= least_quality) & ~np.logical_or.reduce(close & accepted[:j])
         total = rule.combine(total, np.where(accepted[j], term, rule.empty))
         started |= accepted[j]
         yield accepted[j], np.where(started, total, -np.inf)

@@ -40,7 +40,10 @@ class IntervalUnion(Region):
 
     @property
     def size(self) -> Tensor:
-        return by_blocks(lambda p: (p[..., 1] - p[..., 0]).clamp_(min=0).sum(1), self.pieces)
+        def length(pieces: Tensor) -> Tensor:
+            return (pieces[..., 1] - pieces[..., 0]).clamp_(min=0).sum(1)
+
+        return by_blocks(length, self.pieces)
 
     @property
     def empty(self) -> Tensor:

@@ -262,7 +262,7 @@ class OnlinePredictor(Pipeline, ABC):
         # State is replaced and never written to, so the old tensors are a whole snapshot.
         model, failed = self.model, True
         parts = [part for part in self.children() if isinstance(part, Track | Ledger)]
-        saved = [(part, dict(part.named_buffers())) for part in parts]
+        saved = [(part, part.own_buffers()) for part in parts]
         try:
             yield
             failed = False

@@ -31,6 +31,8 @@ class Steps(NamedTuple):
 
     def rows(self, rows: slice) -> "Steps":
         """Some of the steps."""
+        if rows.indices(n := self.u.shape[0]) == (0, n, 1):
+            return self
         return Steps._make(column[rows] for column in self)
 
     def then(self, later: "Steps") -> "Steps":
@@ -43,6 +45,8 @@ class Steps(NamedTuple):
     def answered(self, first: Array, count: Array, targets: Tensor, missing: Tensor) -> "Steps":
         """Each series' last ``count`` targets, written into its steps from ``first`` on."""
         device, targets = self.targets.device, targets.to(self.targets)
+        if count.min() == len(targets) == len(self.u):
+            return self._replace(targets=targets, missing=missing.to(device))
         # A joint score has one queue for all of a step's targets.
         first, count = (np.broadcast_to(a, targets.shape[1:]) for a in (first, count))
         offset = np.subtract.outer(np.arange(len(self.u)), first)
@@ -68,15 +72,16 @@ class Ledger(Component):
 
     def steps(self) -> Steps:
         """The steps that some series is still owed a target for."""
-        return Steps._make(getattr(self, name) for name in Steps._fields)
+        return Steps._make(map(self.own_buffers().get, Steps._fields))
 
     def keep(self, steps: Steps, waiting: Array) -> None:
         """Keep as many of the last steps as any series waits for."""
-        kept = steps.rows(slice(len(steps.u) - waiting.max(), None))
-        for name, column in kept._asdict().items():
+        count = int(waiting.max())
+        start = steps.u.shape[0] - count
+        for name, column in zip(Steps._fields, steps, strict=True):
             # The outputs may be the user's own array, to be written over at the next step.
-            setattr(self, name, column.clone())
-        self.waiting = torch.tensor(waiting)
+            setattr(self, name, column.narrow_copy(0, start, count))
+        self.waiting = torch.from_numpy(np.array(waiting))
 
 
 def as_delays(delay: Any, series: tuple[int, ...]) -> Array:

@@ -66,6 +66,9 @@ class Schedule(NamedTuple):
 
     def groups(self, columns: int) -> Iterator[tuple[Array, int, int]]:
         """The columns that share a ``waiting`` and a ``lag``; a series may have several."""
+        if self.waiting.size == 1:
+            yield np.arange(columns), self.waiting.item(), self.lag.item()
+            return
         width = columns // self.waiting.size
         waiting, lag = self.waiting.repeat(width), self.lag.repeat(width)
         for pair in set(zip(waiting.tolist(), lag.tolist(), strict=True)):
@@ -203,12 +206,17 @@ def _lanes(recursion: Recursion, columns: Array) -> list[tuple[Kind, Array]]:
 
 def _numbers(kind: Kind, table: Array) -> list[N]:
     """A table whose last axis is the columns, with floats in place of that axis for one series."""
+    if not table.size:
+        # A list for each step of a long stream would keep the garbage collector busy.
+        return [()] * len(table)
     numbers: list[N] = table[..., 0].tolist() if kind is Lone else list(table)
     return numbers
 
 
 def _side_by_side(tables: list[tuple[Array, Array]], width: int) -> Tensor:
     """Tables of some columns each as one, their last rows level and NaN above the shorter."""
+    if len(tables) == 1:
+        return torch.from_numpy(tables[0][1])
     longest = max((table for _, table in tables), key=len)
     whole = np.full((*longest.shape[:-1], width), np.nan)
     for columns, table in tables:

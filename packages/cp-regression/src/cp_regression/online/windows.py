@@ -199,6 +199,9 @@ def packed(scores: Array) -> Array:
 
 def slid(recent: Array, arrived: Array, capacity: int) -> Array:
     """The table of each series' latest ``capacity`` scores, once ``arrived`` are among them."""
-    latest = packed(np.vstack([recent, arrived]))[-capacity:]
+    latest: Array = np.concatenate([recent, arrived])
+    if not np.isnan(latest).any():
+        return latest[-capacity:].copy()
+    latest = packed(latest)[-capacity:]
     kept: Array = latest[~np.isnan(latest).all(1)]
     return kept

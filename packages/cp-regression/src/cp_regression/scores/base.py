@@ -17,7 +17,8 @@ _ALLOWANCE = 2.0**-49
 _RELATIVE_FLOOR = 2.0**-38
 # For an edge at zero: far below any unit, while scores stay far from overflow.
 _ABSOLUTE_FLOOR = 2.0**-300
-_TEMPORARIES = 8
+TEMPORARIES = 8
+"""The room that a score takes in the cache for each target, counted in float32 numbers."""
 
 
 class IntervalScore(Score):
@@ -53,11 +54,11 @@ class Band(NamedTuple):
 
     def lower(self, threshold: Tensor) -> Tensor:
         """The least target that is at most ``threshold`` :meth:`below` the band."""
-        return _moved(self.low, -toward_inclusion(threshold), self.scale_below)
+        return _moved(self.low, toward_inclusion(threshold), self.scale_below, -1)
 
     def upper(self, threshold: Tensor) -> Tensor:
         """The greatest target that is at most ``threshold`` :meth:`above` the band."""
-        return _moved(self.high, toward_inclusion(threshold), self.scale_above)
+        return _moved(self.high, toward_inclusion(threshold), self.scale_above, 1)
 
 
 class BandScore(IntervalScore):
@@ -80,11 +81,21 @@ class BandScore(IntervalScore):
                 return band.above(targets).abs_()
             return torch.maximum(band.below(targets), band.above(targets))
 
-        return by_blocks(outside, outputs, targets, width=_TEMPORARIES * targets.shape[1:].numel())
+        return by_blocks(outside, outputs, targets, width=TEMPORARIES * targets.shape[1:].numel())
 
     def region(self, outputs: Tensor, threshold: Tensor, u: Tensor) -> Intervals:
-        band = self.band(outputs)
-        return Intervals(band.lower(threshold), band.upper(threshold))
+        def ends(outputs: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
+            low, high, below, above = self.band(outputs)
+            return _moved(low, steps, below, -1), _moved(high, steps, above, 1)
+
+        # With one number a target there are no temporaries for blocks to spare.
+        steps, width = toward_inclusion(threshold), TEMPORARIES * outputs.shape[1:].numel()
+        blocked = self.heads and steps.ndim == outputs.ndim - 1
+        return Intervals(
+            *by_blocks(ends, outputs, steps, width=width // len(self.heads))
+            if blocked
+            else ends(outputs, steps)
+        )
 
     def target_shape(self, outputs: Tensor) -> torch.Size:
         return outputs.shape[:-1] if self.heads else outputs.shape
@@ -140,5 +151,7 @@ def _scaled(distance: Tensor, scale: Tensor | None) -> Tensor:
     return distance if scale is None else distance / scale
 
 
-def _moved(edge: Tensor, steps: Tensor, scale: Tensor | None) -> Tensor:
-    return edge + steps if scale is None else torch.addcmul(edge, steps, scale)
+def _moved(edge: Tensor, steps: Tensor, scale: Tensor | None, sign: int) -> Tensor:
+    if scale is None:
+        return torch.add(edge, steps, alpha=sign)
+    return torch.addcmul(edge, steps, scale, value=sign)

@@ -2,7 +2,6 @@
 
 from typing import final
 
-import torch
 from torch import Tensor
 
 from cp_regression.scores.base import Band, BandScore, ScaledScore
@@ -32,7 +31,7 @@ class CQR(BandScore):
     heads = _TWO_HEADS
 
     def band(self, outputs: Tensor) -> Band:
-        return Band(*_ordered(*_heads(outputs)))
+        return Band(*_sorted_heads(outputs))
 
 
 @final
@@ -52,7 +51,7 @@ class CQRR(ScaledScore):
     heads = _TWO_HEADS
 
     def band(self, outputs: Tensor) -> Band:
-        low, high = _ordered(*_heads(outputs))
+        low, high = _sorted_heads(outputs)
         # The floor only binds where the two edges all but meet, so either can stand for both.
         width = (high - low).maximum(self.least_scale(high))
         return Band(low, high, width, width)
@@ -76,7 +75,7 @@ class CQRM(ScaledScore):
     heads = _THREE_HEADS
 
     def band(self, outputs: Tensor) -> Band:
-        low, median, high = _ordered_three(outputs)
+        low, median, high = _sorted_heads(outputs)
         # A floored side moves its quantile out with it. Otherwise every target on a quantile that
         # meets the median, as zeros do, would score 0, and the interval could never shrink.
         least = self.least_scale(median)
@@ -103,24 +102,15 @@ class CQRFM(ScaledScore):
     heads = _THREE_HEADS
 
     def band(self, outputs: Tensor) -> Band:
-        low, median, high = _ordered_three(outputs)
+        low, median, high = _sorted_heads(outputs)
         least = self.least_scale(median)
         return Band(median, median, least.maximum(median - low), least.maximum(high - median))
 
 
-def _heads(outputs: Tensor) -> list[Tensor]:
-    # Widening each head apart also makes it contiguous, so that comparing them vectorises.
-    return [head.double() for head in outputs.unbind(-1)]
-
-
-def _ordered(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.minimum(first, second), torch.maximum(first, second)
-
-
-def _ordered_three(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    # Three exchanges sort three values, far sooner than a sort along a short axis does.
-    low, median, high = _heads(outputs)
-    low, median = _ordered(low, median)
-    median, high = _ordered(median, high)
-    low, median = _ordered(low, median)
-    return low, median, high
+def _sorted_heads(outputs: Tensor) -> list[Tensor]:
+    """Each head in float64, from the lowest up."""
+    # Exchanges between contiguous heads vectorise, and a sort along a short axis does not.
+    heads = [head.contiguous() for head in outputs.unbind(-1)]
+    for i in (0, 1, 0)[: 2 * len(heads) - 3]:
+        heads[i : i + 2] = heads[i].minimum(heads[i + 1]), heads[i].maximum(heads[i + 1])
+    return [head.double() for head in heads]

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from cp_base import Intervals
-from cp_base.arrays import sort
+from cp_base.arrays import by_blocks, sort
 from cp_base.errors import require
 from cp_base.inputs import as_choice, as_finite, as_floats, as_tensor, squeezed
 from cp_base.quantiles import as_level, exact
-from cp_regression.scores.base import BandScore, IntervalScore
+from cp_regression.scores.base import TEMPORARIES, BandScore, IntervalScore
 
 _SCALE_QUANTILE = 0.9
 
@@ -175,8 +175,15 @@ class Joint(Variant):
         return cls(score, scales=usual.where(usual > 0, largest.where(largest > 0, 1)))
 
     def forward(self, outputs: Tensor, targets: Tensor, u: Tensor) -> Tensor:
-        scaled: Tensor = self.score(outputs, targets, u) / self._scales(outputs)
-        return scaled.amax(tuple(range(1, targets.ndim))) if targets.ndim > 1 else scaled
+        scales, axes = self._scales(outputs), tuple(range(1, targets.ndim))
+
+        def largest(outputs: Tensor, targets: Tensor, u: Tensor) -> Tensor:
+            scaled = self.score.forward(outputs, targets, u) / scales
+            return scaled.amax(axes) if axes else scaled
+
+        return by_blocks(
+            largest, outputs, targets, u, width=TEMPORARIES * targets.shape[1:].numel()
+        )
 
     def region(self, outputs: Tensor, threshold: Tensor, u: Tensor) -> Intervals:
         target_axes = [None] * (len(self.target_shape(outputs)) - 1)
@@ -231,7 +238,13 @@ class Clipped(Variant):
         targets = super().prepare_targets(targets, outputs)
         _require_one_each(self.low, "low", targets.shape)
         _require_one_each(self.high, "high", targets.shape)
-        within = targets.double().clamp(self.low.to(targets.device), self.high.to(targets.device))
+        low, high = self.low.to(targets.device), self.high.to(targets.device)
+        if (
+            len(targets)
+            and ((targets.amin(0).double() >= low) & (targets.amax(0).double() <= high)).all()
+        ):
+            return targets
+        within = targets.double().clamp(low, high)
         require(within == targets, "the target {} is outside the range given to Clipped", targets)
         return targets
 
