@@ -26,6 +26,13 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture
+def accelerator():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return torch.device("cuda")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
     try:
