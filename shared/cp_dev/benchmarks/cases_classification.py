@@ -28,11 +28,10 @@ def floor(halves):
 
 
 def ours(halves, name, kind=SplitPredictor):
-    def run():
-        predictor = kind(getattr(scores, name)(), seed=0)
-        return predictor.calibrate(halves.x, halves.y).predict(halves.test).mask
-
-    return Job(run, halves.describe)
+    predictor = kind(getattr(scores, name)(), seed=0)
+    return Job(
+        lambda: predictor.calibrate(halves.x, halves.y).predict(halves.test).mask, halves.describe
+    )
 
 
 def on_logits(name, rows, classes, device, scale, *, others=False, **kind):
@@ -46,9 +45,10 @@ def on_logits(name, rows, classes, device, scale, *, others=False, **kind):
     return Contest(ours(halves, name), contenders, floor(halves))
 
 
-def add(name, rows, classes, target, note="", *, grows=False, **kind):
+def add(name, rows, classes, target, note="", *, grows=False, only=None, **kind):
     title = f"{name}, {rows:,} x {classes:,}{note}"
-    case("Scores", title, target=target, grows=grows)(
+    gpu_target = target if only else 2
+    case("Scores", title, target=target, gpu_target=gpu_target, only=only, grows=grows)(
         partial(on_logits, name, rows, classes, **kind)
     )
 
@@ -67,9 +67,13 @@ for rows, classes in [(1_000_000, 2), (1_000_000, 7), (1000, 7), (1000, 100), (1
 for rows, classes in [(1000, 21_841), (200, 128_256)]:
     add("APS", rows, classes, 20)
     add("THR", rows, classes, 2)
-if torch.cuda.is_available():
+for name in RANK_SCORES:
     for rows, classes, target in [(250_000, 1000, 25), (25_000, 21_841, 30), (4096, 128_256, 30)]:
-        add("APS", rows, classes, target)
+        add(name, rows, classes, target, only="cuda")
+for rows, classes in [(250_000, 1000), (4096, 128_256)]:
+    add("APS", rows, classes, 20, ", flat", only="cuda", spread=0.5)
+    add("APS", rows, classes, 20, ", bfloat16", only="cuda", dtype=torch.bfloat16)
+    add("THR", rows, classes, 2, only="cuda")
 
 
 @case("Scores", "PAS, 25,000 x 1,000")
@@ -94,7 +98,13 @@ def prevalence(device, scale):
     return Contest(Job(run, halves.describe), {"plain torch": lambda: Job(plain, halves.describe)})
 
 
-@case("Scores", "KNN, 1,000 queries, 10,000 references, 100 classes", target=30, grows=True)
+@case(
+    "Scores",
+    "KNN, 1,000 queries, 10,000 references, 100 classes",
+    target=30,
+    gpu_target=30,
+    grows=True,
+)
 def neighbours(device, scale):
     n = max(20, int(1000 * scale))
     labels = torch.arange(10_000 + 2 * n, device=device) % 100
@@ -136,7 +146,7 @@ def one_row(name, classes, device, scale):
 
 
 for name, classes in [("APS", 1000), ("APS", 7), ("THR", 1000)]:
-    case("Serving", f"{name}, one row of {classes:,}", target=1 / 3)(
+    case("Serving", f"{name}, one row of {classes:,}", target=1 / 3, gpu_target=1)(
         partial(one_row, name, classes)
     )
 
@@ -160,7 +170,7 @@ for kind, theirs, name, target, share in [
     )
 
 
-@case("Predictors", "GroupPredictor, THR, 200,000 x 100 in 100 groups", grows=True)
+@case("Predictors", "GroupPredictor, THR, 200,000 x 100 in 100 groups", only="cpu", grows=True)
 def groups(device, scale):
     halves = Halves.of(int(200_000 * scale), 100, device)
     bins = torch.arange(len(halves.y), device=device) % 100
@@ -228,9 +238,8 @@ def through(way, name, device, scale):
     folder = tempfile.TemporaryDirectory()
 
     def run():
-        predictor = SplitPredictor(
-            getattr(scores, name)(), nn.Identity() if way == "a DataLoader" else None
-        )
+        model = (lambda x: x.to(device)) if way == "a DataLoader" else None
+        predictor = SplitPredictor(getattr(scores, name)(), model)
         if way == "NumPy":
             return predictor.calibrate(x.numpy(), y.numpy()).predict(test.numpy()).mask
         if way == "a DataLoader":
@@ -251,9 +260,12 @@ def through(way, name, device, scale):
 
 
 for way, target in [("NumPy", 20), ("a saved file", 20), ("a DataLoader", 2)]:
-    case("Ways in", f"APS, 25,000 x 1,000, through {way}", target=target)(
-        partial(through, way, "APS")
-    )
+    case(
+        "Ways in",
+        f"APS, 25,000 x 1,000, through {way}",
+        target=target,
+        only="cpu" if way == "NumPy" else None,
+    )(partial(through, way, "APS"))
 
 
 def mnist(with_model, device, scale):
@@ -278,8 +290,9 @@ def mnist(with_model, device, scale):
     batches = [
         list(zip(a.split(256), b.split(256), strict=True)) for a, b in (halves[:2], halves[2:])
     ]
+    predictor = SplitPredictor(scores.APS(), model)
     run = Job(
-        lambda: SplitPredictor(scores.APS(), model).calibrate(batches[0]).predict(batches[1]).mask,
+        lambda: predictor.calibrate(batches[0]).predict(batches[1]).mask,
         halves.describe,
     )
     theirs = partial(peers.torchcp_on_loaders, "APS", model, *batches, halves.describe, device)
@@ -291,7 +304,7 @@ case("Ways in", "MNIST, 4,000 + 4,000, model included")(partial(mnist, True))
 case("Ways in", "MNIST, 4,000 + 4,000, conformal step alone")(partial(mnist, False))
 
 
-@case("Ways in", "import cp_base, against import torch", target=1 / 1.2)
+@case("Ways in", "import cp_base, against import torch", target=1 / 1.2, only="cpu")
 def importing(device, scale):
     def job(module):
         return Job(

@@ -1,17 +1,14 @@
-"""Metrics, risk control, selection, drift and tuning."""
+"""Metrics and tuning."""
 
 from functools import partial
 
-import numpy as np
 import torch
 
-from cp_base import LabelSets, SplitPredictor, metrics, risk
-from cp_base.drift import DriftAlarm
+from cp_base import Intervals, LabelSets, SplitPredictor, metrics
 from cp_base.scores import APS
-from cp_base.selection import OutlierDetector
 from cp_base.tuning import compare, default_candidates, tune
 from cp_dev.benchmarks import peers
-from cp_dev.benchmarks.harness import Contest, Job, case
+from cp_dev.benchmarks.harness import Contest, Job, case, figure
 from cp_dev.benchmarks.peers import Halves
 
 METRICS = {
@@ -21,6 +18,11 @@ METRICS = {
         lambda m, s, y, z: m.coverage_rate(s, y),
     ),
     "mean size": (2, lambda s, y, z: metrics.mean_size(s), lambda m, s, y, z: m.average_size(s)),
+    "singleton hit ratio": (
+        2,
+        lambda s, y, z: metrics.singleton_hit_ratio(s, y),
+        lambda m, s, y, z: m.singleton_hit_ratio(s, y),
+    ),
     "CovGap": (
         5,
         lambda s, y, z: metrics.coverage_gap(s, y, 0.1),
@@ -42,10 +44,6 @@ METRICS = {
         lambda m, s, y, z: m.DiffViolation(z, s, y, 0.1)[0],
     ),
 }
-
-
-def figure(value):
-    return f"{float(value):.4g}"
 
 
 def sets_of(rows, classes, device):
@@ -103,93 +101,66 @@ def criteria(device, scale):
     )
 
 
-@case("Risk and drift", "Learn-then-Test, 10,000 rows x 1,000 candidates", grows=True)
-def learn_then_test(device, scale):
-    n = max(200, int(10_000 * scale))
-    losses = torch.rand(n, 1, device=device) > torch.linspace(0, 1, 1000, device=device)
-
-    def mapie():
-        from mapie.risk_control._base_controller import ltt_procedure
-
-        table = losses.cpu().numpy()
-        return Job(
-            lambda: ltt_procedure(
-                table.mean(0)[None],
-                np.array([[0.1]]),
-                0.1,
-                np.full((1, 1000), n),
-                True,
-                "bonferroni",
-            )[0][0],
-            count,
-        )
-
-    def count(valid):
-        return f"{len(valid)} valid"
-
-    return Contest(Job(lambda: risk.learn_then_test(losses, 0.1, 0.1), count), {"MAPIE": mapie})
+PLAIN_METRICS = {
+    "empty and singleton rates": (
+        lambda s, y: metrics.empty_rate(s) + metrics.singleton_rate(s),
+        lambda mask, hits, y: sum((mask.sum(1) == size).double().mean() for size in (0, 1)),
+    ),
+    "macro coverage": (
+        metrics.macro_coverage,
+        lambda mask, hits, y: (y.bincount(hits().double()) / y.bincount()).nanmean(),
+    ),
+    "coverage by group": (
+        lambda s, y: min(metrics.coverage_by_group(s, y, y % 10).values()),
+        lambda mask, hits, y: min(hits()[y % 10 == group].double().mean() for group in range(10)),
+    ),
+    "rolling coverage": (
+        lambda s, y: metrics.rolling_coverage(s, y, 100).min(),
+        lambda mask, hits, y: hits().double().unfold(0, 100, 1).mean(1).min(),
+    ),
+}
 
 
-def monotone(method, device, scale):
-    losses = torch.rand(max(200, int(10_000 * scale)), 1, device=device) * torch.linspace(
-        1, 0, 100, device=device
-    )
-    lambdas = np.linspace(0, 1, 100)
-
-    def mapie():
-        from mapie.risk_control import methods
-
-        def run():
-            table = losses.cpu().numpy()[:, ::-1]
-            bound = "hoeffding" if method == "rcps" else None
-            _, plus = methods.get_r_hat_plus(table, lambdas, method, bound, 0.1, 0.25)
-            return 99 - round(
-                99 * methods.find_best_predict_param(lambdas, plus, np.array([0.1]))[0]
-            )
-
-        return Job(run, figure)
-
-    choose = risk.crc if method == "crc" else partial(risk.rcps, delta=0.1)
-    return Contest(Job(lambda: choose(losses, 0.1), figure), {"MAPIE": mapie})
-
-
-for method in ("crc", "rcps"):
-    case("Risk and drift", f"{method.upper()}, 10,000 rows x 100 candidates")(
-        partial(monotone, method)
-    )
-
-
-@case("Risk and drift", "outlier detection, 1,000,000 + 1,000,000", grows=True)
-def outliers(device, scale):
-    inliers, test = torch.randn(2, int(1_000_000 * scale), device=device)
-    test[::10] += 4
-
-    def plain():
-        from scipy.stats import false_discovery_control
-
-        def run():
-            ordered = np.sort(inliers.cpu().numpy())
-            p = (1 + len(ordered) - ordered.searchsorted(test.cpu().numpy())) / (len(ordered) + 1)
-            return (false_discovery_control(p) <= 0.1).sum()
-
-        return Job(run, figure)
-
+def beside_plain_torch(ours, plain, device, scale):
+    halves, mask = sets_of(max(200, int(250_000 * scale)), 100, device)
+    theirs = partial(plain, mask, lambda: mask.gather(1, halves.truth[:, None])[:, 0], halves.truth)
     return Contest(
-        Job(lambda: OutlierDetector().calibrate(inliers).predict(test).sum(), figure),
-        {"NumPy and SciPy": plain},
+        Job(lambda: ours(LabelSets(mask), halves.truth), figure),
+        {"plain torch": lambda: Job(theirs, figure)},
     )
 
 
-@case("Risk and drift", "drift alarm, 20,000 scores", grows=True)
-def drift(device, scale):
-    scores = torch.randn(int(20_000 * scale))
+for name, calls in PLAIN_METRICS.items():
+    case("Metrics", f"{name}, 250,000 x 100")(partial(beside_plain_torch, *calls))
 
-    def crepes():
-        from crepes.martingales import SimpleJumper, semi_online_p_values
 
-        return Job(lambda: SimpleJumper().apply(semi_online_p_values(scores.numpy())))
+@case("Metrics", "Winkler score, 1,000,000 intervals", grows=True)
+def winkler(device, scale):
+    centre, y = torch.randn(2, int(1_000_000 * scale), dtype=torch.float64, device=device)
+    intervals = Intervals(centre - 2, centre + 2)
 
-    return Contest(Job(lambda: DriftAlarm().update(scores)), {"crepes": crepes})
+    def mapie():
+        from mapie.metrics.regression import regression_mwi_score
+
+        ends = torch.stack([intervals.lower, intervals.upper], 1)[..., None].cpu().numpy()
+        return Job(partial(regression_mwi_score, y.cpu().numpy(), ends, 0.9), figure)
+
+    ours = Job(lambda: metrics.winkler_score(intervals, y, 0.1), figure)
+    return Contest(ours, {"MAPIE": mapie})
+
+
+@case("Metrics", "evaluate, APS, 25,000 x 1,000", target=20)
+def evaluating(device, scale):
+    halves = Halves.of(int(25_000 * scale), 1000, device)
+    predictor = SplitPredictor(APS()).calibrate(halves.x, halves.y)
+
+    def torchcp():
+        theirs = peers.torchcp_predictor("APS", device, model=torch.nn.Identity())
+        theirs.calculate_threshold(halves.x, halves.y)
+        return Job(lambda: theirs.evaluate([halves[2:]])["average_size"], figure)
+
+    ours = Job(lambda: predictor.evaluate(halves.test, halves.truth).size, figure)
+    return Contest(ours, {"TorchCP": torchcp})
 
 
 @case("Tuning", "tune 51 candidates, 10,000 x 100")

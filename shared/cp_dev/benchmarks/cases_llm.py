@@ -66,7 +66,7 @@ def tuning(n):
 
 
 case(SECTION, "tune SamplingRule, 500 prompts x 20 samples", target=30)(tuning(500))
-case(SECTION, "tune SamplingRule, 5,000 prompts x 20 samples", target=None, grows=True)(
+case(SECTION, "tune SamplingRule, 5,000 prompts x 20 samples", target=None, only="cpu", grows=True)(
     tuning(5000)
 )
 
@@ -133,7 +133,7 @@ case(SECTION, "ConformalLM.generate, 16 prompts, a one-layer LLaMA")(generating(
 case(SECTION, "ConformalLM.generate, 512 prompts, a one-layer LLaMA", grows=True)(generating(512))
 
 
-@case(SECTION, "ConformalLM.sample from its cache, 200 prompts x 10 samples")
+@case(SECTION, "ConformalLM.sample from its cache, 200 prompts x 10 samples", only="cpu")
 def cached(device, scale):
     lm = ConformalLM(*small_llama(device), budget=10, max_new_tokens=8, progress=False)
     prompts, home = numbers(0, scaled(200, scale)), tempfile.TemporaryDirectory()
@@ -149,6 +149,7 @@ def cached(device, scale):
     SECTION,
     "ConformalLM.calibrate on a function, with sentences, 2,000 x 20",
     target=None,
+    only="cpu",
     grows=True,
 )
 def hosted(device, scale):
@@ -278,5 +279,5 @@ def comparing(words):
     return build
 
 
-case(SECTION, "rouge_l, all pairs of 20 texts of 10 words")(comparing(10))
-case(SECTION, "rouge_l, all pairs of 20 texts of 200 words")(comparing(200))
+case(SECTION, "rouge_l, all pairs of 20 texts of 10 words", only="cpu")(comparing(10))
+case(SECTION, "rouge_l, all pairs of 20 texts of 200 words", only="cpu")(comparing(200))

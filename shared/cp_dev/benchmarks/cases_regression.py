@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import cp_regression as cpr
 from cp_base import GroupPredictor, SplitPredictor
+from cp_base.quantiles import order_statistic
 from cp_dev.benchmarks.harness import Contest, Job, case
 
 SECTION = "Regression"
@@ -75,10 +76,10 @@ class Column(RegressorMixin, BaseEstimator):
 
 
 def ours(data, score, kind=SplitPredictor, **context):
+    predictor = kind(score, seed=0).to(data.x.device)
+
     def run():
-        return (
-            kind(score, seed=0).calibrate(data.x, data.y, **context).predict(data.test, **context)
-        )
+        return predictor.calibrate(data.x, data.y, **context).predict(data.test, **context)
 
     return Job(run, data.describe)
 
@@ -150,7 +151,17 @@ def split(name, rows, device, scale):
     if name in ("ABS", "Normalized"):
         peers |= on_cpu(device, crepes=partial(crepes, data, name))
     score = cpr.R2CCP(MIDPOINTS) if name == "R2CCP" else getattr(cpr, name)()
-    return Contest(ours(data, score), peers)
+    return Contest(ours(data, score), peers, None if name == "R2CCP" else floor(data))
+
+
+def floor(data):
+    """Read the input, write float64 scores and both ends, and select one score."""
+
+    def run():
+        scores, ends = data.y.double(), data.y.new_ones(2, *data.y.shape, dtype=torch.float64)
+        return data.x.sum(), data.test.sum(), order_statistic(scores, len(scores) * 9 // 10), ends
+
+    return Job(run)
 
 
 for name in OUTPUTS:
@@ -177,8 +188,8 @@ def clipped(device, scale):
 @case(SECTION, "ABS in 1,000 groups, 1,000,000 rows")
 def grouped(device, scale):
     data = Data.of("ABS", 1_000_000, device, scale)
-    groups = torch.randint(max(1, len(data.y) // 1000), data.y.shape)
-    peers = on_cpu(device, crepes=partial(crepes, data, "ABS", groups.numpy()))
+    groups = torch.randint(max(1, len(data.y) // 1000), data.y.shape, device=device)
+    peers = on_cpu(device, crepes=partial(crepes, data, "ABS", groups.cpu().numpy()))
     return Contest(ours(data, cpr.ABS(), GroupPredictor, groups=groups), peers)
 
 
@@ -213,8 +224,10 @@ for name, score, rows, targets in [
 def distribution(figure, rows, device, scale):
     data = Data.of("ABS", rows, device, scale)
 
+    predictor = cpr.DistributionPredictor(cpr.ABS())
+
     def run():
-        found = cpr.DistributionPredictor(cpr.ABS()).calibrate(data.x, data.y).predict(data.test)
+        found = predictor.calibrate(data.x, data.y).predict(data.test)
         if figure == "quantiles":
             return found.quantile([0.05, 0.5, 0.95])
         return found.cdf(data.truth) if figure == "cdf" else found.crps(data.truth)
@@ -239,7 +252,7 @@ def distribution(figure, rows, device, scale):
 
         return Job(theirs, describe, count / len(y))
 
-    return Contest(Job(run, describe), {"crepes": peer})
+    return Contest(Job(run, describe), on_cpu(device, crepes=peer))
 
 
 PAIRS = {"cdf": 5e8, "CRPS": 2e7}
@@ -282,11 +295,11 @@ def cross(folds, rows, device, scale):
 
 for rows in (1000, 5000, 50_000):
     title = f"CV+, 10 folds, {rows:,} x {rows:,}"
-    case(SECTION, title, grows=rows == 50_000)(partial(cross, 10, rows))
-case(SECTION, "jackknife+, 500 x 500")(partial(cross, None, 500))
+    case(SECTION, title, only="cpu", grows=rows == 50_000)(partial(cross, 10, rows))
+case(SECTION, "jackknife+, 500 x 500", only="cpu")(partial(cross, None, 500))
 
 
-@case(SECTION, "spread of 25 neighbours, 20,000 x 20,000")
+@case(SECTION, "spread of 25 neighbours, 20,000 x 20,000", only="cpu")
 def neighbours(device, scale):
     data = Data.linear(20_000, scale)
     x, y, test, _ = data.arrays()
@@ -350,7 +363,8 @@ def training_step(name, rows, device, scale):
         return nn.functional.gaussian_nll_loss(outputs[:, :1], y, outputs[:, 1:].square())
 
     plain = {"plain torch": partial(job, head, gaussian)}
-    return Contest(job(head, loss), plain if name == "Gaussian" else {"TorchCP": torchcp})
+    peers = plain if name == "Gaussian" else {"TorchCP": torchcp}
+    return Contest(job(head, loss), peers, job(head, lambda outputs, y: outputs.sum()))
 
 
 for name in ("pinball", "Gaussian", "R2CCP"):

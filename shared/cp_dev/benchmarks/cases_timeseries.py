@@ -174,7 +174,9 @@ without_peer(PID)
 
 
 def many_series(series, steps, name, grows=False):
-    @case(SECTION, f"ACI backtest, {series:,} series of {steps:,} steps{name}", grows=grows)
+    title = f"ACI backtest, {series:,} series of {steps:,} steps{name}"
+
+    @case(SECTION, title, only="cpu" if grows else None, grows=grows)
     def build(device, scale):
         y = torch.randn(HELD + max(2, int(steps * scale)), series, device=device)
         x = torch.zeros_like(y)
@@ -236,7 +238,7 @@ def mapie_enbpi(x, y, train, batch, most):
 def ensemble(train, steps, batch, most, **options):
     name = f"EnbPI, {MODELS} models on {train:,} steps, then {steps:,} in batches of {batch}"
 
-    @case(SECTION, name, **options)
+    @case(SECTION, name, only="cpu", **options)
     def build(device, scale):
         rows = max(200, int(train * scale))
         x = np.random.default_rng(0).normal(size=(rows + max(2, int(steps * scale)), FEATURES))

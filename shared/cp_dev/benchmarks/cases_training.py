@@ -58,7 +58,9 @@ def loss_contest(name, rows, classes, device, scale):
         peers = {"plain torch": lambda: backward(plain_uncertainty_aware, x, y)}
     else:
         peers = {"TorchCP": lambda: backward(their_loss(name), x, y)}
-    return Contest(backward(getattr(training, name)(), x, y), peers)
+    return Contest(
+        backward(getattr(training, name)(), x, y), peers, backward(F.cross_entropy, x, y)
+    )
 
 
 def quantile_contest(rows, device, scale):
@@ -142,7 +144,7 @@ def ordinal_contest(rows, classes, device, scale):
 
         return through(OrdinalClassifier(nn.Identity()))
 
-    return Contest(through(training.OrdinalHead()), {"TorchCP": peer})
+    return Contest(through(training.OrdinalHead()), {"TorchCP": peer}, through(nn.Identity()))
 
 
 def trainer_contest(rows, device, scale):

@@ -183,12 +183,32 @@ class Logits(torch.nn.Module):
         return self.model(pixels).logits
 
 
-# The model is nearly all of the time, so these two aim only to add nothing to it.
-@case(SECTION, "ImageNet, ResNet-50 and APS end to end, 16 + 16 images", target=0.95)
-def end_to_end(device, scale):
+# The model is nearly all of the time, so these cases aim only to add nothing to it.
+@case(SECTION, "ImageNet, ResNet-50 and APS end to end, 16 + 16 images", target=0.95, only="cpu")
+def trained(device, scale):
     classifier, _, halves = imagenet(device, scale)
-    model = Logits(classifier.model).eval()
-    held, test = (DataLoader(TensorDataset(*pair), 8) for pair in (halves[:2], halves[2:]))
+    return end_to_end(classifier.model, halves, 8, device)
+
+
+@case(
+    SECTION,
+    "ResNet-50 with random weights and APS end to end, 512 + 512 images",
+    gpu_target=0.95,
+    only="cuda",
+)
+def untrained(device, scale):
+    """It takes as long as the trained one, and needs no download."""
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000)).to(device)
+    pixels = torch.randn(2, max(10, int(512 * scale)), 3, 224, 224, device=device)
+    labels = torch.randint(1000, pixels.shape[:2], device=device)
+    return end_to_end(model, peers.Halves(pixels[0], labels[0], pixels[1], labels[1]), 128, device)
+
+
+def end_to_end(network, halves, batch_size, device):
+    model = Logits(network).eval()
+    held, test = (DataLoader(TensorDataset(*pair), batch_size) for pair in (halves[:2], halves[2:]))
 
     @torch.no_grad()
     def model_alone():
@@ -208,7 +228,7 @@ def end_to_end(device, scale):
     )
 
 
-@case(SECTION, "ImageNet, logits and embeddings from 32 files", target=0.95)
+@case(SECTION, "ImageNet, logits and embeddings from 32 files", target=0.95, only="cpu")
 def from_files(device, scale):
     classifier, files, _ = imagenet(device, scale)
 
@@ -230,14 +250,15 @@ def from_files(device, scale):
     )
 
 
-@case(SECTION, "ImageNet, the APS step alone on those 16 + 16 images' logits")
+@case(SECTION, "ImageNet, the APS step alone on those 16 + 16 images' logits", only="cpu")
 def conformal_step(device, scale):
     classifier, files, halves = imagenet(device, scale)
     held, test = classifier.run(files).logits.chunk(2)
     halves = peers.Halves(held, halves.y.to(device), test, halves.truth)
+    predictor = SplitPredictor(APS(), seed=0)
     return Contest(
         Job(
-            lambda: SplitPredictor(APS(), seed=0).calibrate(held, halves.y).predict(test).mask,
+            lambda: predictor.calibrate(held, halves.y).predict(test).mask,
             halves.describe,
         ),
         {"TorchCP": partial(peers.torchcp, halves, "APS")},

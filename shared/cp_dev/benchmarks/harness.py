@@ -17,8 +17,9 @@ import torch
 CASES = []
 # A job this slow is timed once, with no warm-up and no figure for memory.
 _SLOW_SECONDS = 4.0
-_PEER_SECONDS = 12
 _QUICK_SECONDS = 0.5
+_PEER_SECONDS = {"cpu": 12, "cuda": 3}
+_SAMPLING_SECONDS = {"cpu": 0.5, "cuda": 0.1}
 
 
 @dataclass
@@ -56,21 +57,32 @@ class Case:
     section: str
     name: str
     build: Callable
-    target: float | None
+    targets: dict[str, float | None]
     grows: bool
 
+    @property
+    def title(self):
+        return f"{self.section}: {self.name}"
 
-def case(section, name, *, target=2.0, grows=False):
-    """Register a builder. ``target`` is the speed-up wanted over the fastest peer.
 
-    A case that ``grows`` is also run at a tenth of its rows, to show how its time scales.
+def case(section, name, *, target=2.0, gpu_target=2.0, only=None, grows=False):
+    """Register a builder. The targets are the speed-ups wanted over the fastest peer.
+
+    A case runs on both ``"cpu"`` and ``"cuda"``, or ``only`` on one. One that ``grows`` is also
+    run at a tenth of its rows, to show how its time scales.
     """
+    targets = {"cpu": target, "cuda": target and gpu_target}
 
     def register(build):
-        CASES.append(Case(section, name, build, target, grows))
+        CASES.append(Case(section, name, build, {only: targets[only]} if only else targets, grows))
         return build
 
     return register
+
+
+def figure(value):
+    """Describes a result that is one number."""
+    return f"{float(value):.4g}"
 
 
 def allow_torchcp():
@@ -80,9 +92,10 @@ def allow_torchcp():
     sys.modules.setdefault("torchsort", placeholder)
 
 
-def measure(job, device):
+def measure(job, device, on_first_run=lambda: None):
     """The median seconds after a warm-up, the peak bytes added, and the job's own figures."""
     first, result = _timed(job.run, device)
+    on_first_run()
     figures = job.describe(result) if job.describe else ""
     del result
     times, peak = [first], None
@@ -90,10 +103,10 @@ def measure(job, device):
         held = _reset_peak(device)
         times = [_timed(job.run, device)[0]]
         peak = _peak(device) - held
-    if first < _QUICK_SECONDS:
+    if times[0] < _QUICK_SECONDS:
         # That run paged its memory in afresh, which matters only to a quick job.
         times = []
-        while len(times) < 5 or (sum(times) < _QUICK_SECONDS and len(times) < 2000):
+        while len(times) < 5 or (sum(times) < _SAMPLING_SECONDS[device.type]):
             times.append(_timed(job.run, device)[0])
     return {
         "seconds": statistics.median(times) / job.share,
@@ -104,17 +117,17 @@ def measure(job, device):
 
 
 def measure_peer(job, device):
-    """:func:`measure`, stopping a peer at a limit; its time is then a lower bound."""
+    """:func:`measure`, stopping a first run at a limit; its time is then a lower bound."""
 
     def stop(*signal_details):
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, stop)
-    signal.alarm(_PEER_SECONDS)
+    signal.alarm(_PEER_SECONDS[device.type])
     try:
-        return measure(job, device)
+        return measure(job, device, lambda: signal.alarm(0))
     except TimeoutError:
-        seconds = _PEER_SECONDS / job.share
+        seconds = _PEER_SECONDS[device.type] / job.share
         return {"seconds": seconds, "peak": None, "figures": "stopped", "share": job.share}
     finally:
         signal.alarm(0)

@@ -3,30 +3,49 @@
 from itertools import groupby
 
 from cp_dev import pages
+from cp_dev.benchmarks.harness import CASES
+
+RESULTS = pages.DOCS / "benchmarks.json"
+"""What the page is made from, so that a machine with no GPU keeps the figures of one."""
+
+_DEVICES = {"cpu": "CPU", "cuda": "GPU"}
 
 
 def write(results):
-    cases = sorted(results["cases"], key=lambda case: _order(results).index(case["section"]))
-    judged = [case for case in cases if _has_target(case)]
-    met = sum(_speed_up(case) >= case["target"] for case in judged)
+    found = {device: _cases(results, device) for device in _DEVICES if device in results}
+    judged = {device: list(filter(_has_target, cases)) for device, cases in found.items()}
     blocks = [
-        f"Measured on: {results['hardware']}. Targets met: {met} of {len(judged)}.",
-        pages.save_figure(
-            "Speed-up over the fastest peer", lambda ax: _chart(ax, judged), (7.5, 4.5)
-        ),
+        f"{_DEVICES[device]}: {results[device]['hardware']}. Targets met: "
+        f"{sum(map(_is_met, cases))} of {len(cases)}."
+        for device, cases in judged.items()
     ]
-    for section, rows in groupby(cases, lambda case: case["section"]):
-        blocks += [f"## {section}", pages.markdown_table([_row(case) for case in rows])]
+    blocks += [
+        pages.save_figure("Speed-up over the fastest peer", lambda ax: _chart(ax, judged), (7.5, 6))
+    ]
+    for device, cases in found.items():
+        for section, rows in groupby(cases, lambda case: case["section"]):
+            table = pages.markdown_table([_row(case) for case in rows])
+            blocks += [f"## {section}, {_DEVICES[device]}", table]
     pages.rewrite("benchmarks.md", blocks)
 
 
-def _order(results):
-    return list(dict.fromkeys(case["section"] for case in results["cases"]))
+def _cases(results, device):
+    """The registered cases that have results, section by section."""
+    measured, sections = results[device]["cases"], [case.section for case in CASES]
+    return [
+        measured[case.title] | vars(case) | {"target": case.targets[device]}
+        for case in sorted(CASES, key=lambda case: sections.index(case.section))
+        if case.title in measured and device in case.targets
+    ]
 
 
 def _has_target(case):
     fastest = min((peer["seconds"] for peer in case["peers"].values()), default=0)
     return case["target"] and (fastest > 1e-3 or case["section"] == "Serving")
+
+
+def _is_met(case):
+    return _speed_up(case) >= case["target"]
 
 
 def _speed_up(case):
@@ -47,7 +66,7 @@ def _row(case):
     row["Peers"] = "; ".join(f"{name} {_cost(measured)}" for name, measured in peers)
     row["Speed-up"] = _speed_up(case) if peers else ""
     if _has_target(case):
-        row["Target"] = f"{case['target']:.4g}" + ", missed" * (_speed_up(case) < case["target"])
+        row["Target"] = f"{case['target']:.4g}" + ", missed" * (not _is_met(case))
     if "floor" in case:
         row["Floor"] = _cost(case["floor"] | {"peak": None})
     if "growth" in case:
@@ -55,12 +74,15 @@ def _row(case):
     return row
 
 
-def _chart(ax, cases):
-    sections = list(dict.fromkeys(case["section"] for case in cases))
-    for met, label, style in [(True, "meets its target", "C0o"), (False, "misses it", "C1x")]:
-        shown = [case for case in cases if (_speed_up(case) >= case["target"]) == met]
-        places = [sections.index(case["section"]) for case in shown]
-        ax.plot([_speed_up(case) for case in shown], places, style, alpha=0.7, label=label)
+def _chart(ax, judged):
+    sections = list(dict.fromkeys(case["section"] for cases in judged.values() for case in cases))
+    for number, (device, cases) in enumerate(judged.items()):
+        shift = 0.3 * (number - (len(judged) - 1) / 2)
+        for met, label, marker in [(True, "meets its target", "o"), (False, "misses it", "x")]:
+            shown = [case for case in cases if _is_met(case) == met]
+            places = [sections.index(case["section"]) + shift for case in shown]
+            style = {"alpha": 0.7, "label": f"{_DEVICES[device]}, {label}"}
+            ax.plot(list(map(_speed_up, shown)), places, f"C{number}{marker}", **style)
     ax.axvline(1, color="black", linewidth=1)
     ax.set_yticks(range(len(sections)), sections)
     ax.set(xscale="log", xlabel="times as fast as the fastest peer")

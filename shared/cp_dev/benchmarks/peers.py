@@ -22,14 +22,14 @@ class Halves(NamedTuple):
     def of(cls, rows, classes, device, *, spread=4.0, dtype=torch.float32):
         """Normal logits, with labels drawn from their softmax."""
         parts = [
-            classification(rows, classes, seed, spread=spread, true_spread=spread)
+            classification(rows, classes, seed, spread=spread, true_spread=spread, device=device)
             for seed in (1, 2)
         ]
-        return cls(*(t for x, y in parts for t in (x.to(device, dtype), y.to(device))))
+        return cls(*(t for x, y in parts for t in (x.to(dtype), y)))
 
     def describe(self, sets):
-        sets = torch.as_tensor(sets).bool().cpu()
-        hits = sets.gather(1, self.truth[: len(sets), None].cpu())
+        sets = torch.as_tensor(sets).bool()
+        hits = sets.gather(1, self.truth[: len(sets), None].to(sets.device))
         return f"coverage {hits.float().mean():.3f}, size {sets.count_nonzero() / len(sets):.2f}"
 
     def head(self, share):

@@ -36,25 +36,19 @@ def main():
     # Some peers reset the warning filters as they are imported.
     warnings.showwarning = lambda *details: None
     device = torch.device(arguments.device)
-    results = {"hardware": _hardware(device), "cases": []}
-    print(results["hardware"])
-    earlier = (
-        json.loads(arguments.json.read_text())
-        if arguments.json and arguments.json.exists()
-        else results
-    )
-    if earlier["hardware"] != results["hardware"]:
-        parser.error(f"{arguments.json} holds results of {earlier['hardware']}")
-    done = {(result["section"], result["name"]): result for result in earlier["cases"]}
+    path = arguments.json or (page.RESULTS if arguments.page else None)
+    results = json.loads(path.read_text()) if path and path.exists() else {}
+    print(hardware := _hardware(device))
+    if results.get(device.type, {}).get("hardware") != hardware:
+        results[device.type] = {"hardware": hardware, "cases": {}}
     for case in CASES:
-        if re.search(arguments.k, f"{case.section}: {case.name}"):
-            print(f"\n{case.section}: {case.name}", flush=True)
+        if device.type in case.targets and re.search(arguments.k, case.title):
+            print(f"\n{case.title}", flush=True)
             if result := _optional(case.name, run_case, case, device, arguments.scale):
-                done[case.section, case.name] = result
-                results["cases"] = list(done.values())
+                results[device.type]["cases"][case.title] = result
                 _print(result)
-            if arguments.json:
-                arguments.json.write_text(json.dumps(results, indent=1))
+            if path:
+                path.write_text(_as_json(results))
     if arguments.page:
         page.write(results)
 
@@ -62,7 +56,10 @@ def main():
 def run_case(case, device, scale):
     torch.manual_seed(0)
     contest = case.build(device, scale)
-    result = {"section": case.section, "name": case.name, "target": case.target, "peers": {}}
+    result = {"peers": {}}
+    if device.type == "cuda":
+        # The first call compiles the kernels.
+        contest.ours.run()
     result["ours"] = measure(contest.ours, device)
     for name, make in contest.peers.items():
         try:
@@ -76,6 +73,11 @@ def run_case(case, device, scale):
         tenth = measure(case.build(device, scale / 10).ours, device)
         result["growth"] = result["ours"]["seconds"] / tenth["seconds"]
     return result
+
+
+def _as_json(results):
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
+    return json.dumps(rounded, indent=1) + "\n"
 
 
 def _optional(name, function, *arguments):
