@@ -92,6 +92,7 @@ class SamplingRule(Calibrated):
         self.losses = LossTable()
         self.declare("candidates", "fitted_scaling")
         self.declare("budget", dtype=torch.int64)
+        self._known: tuple[Tensor, tuple[float, float], Thresholds] | None = None
 
     def calibrate(self, quality: Any, similarity: Any, admissible: Any) -> Self:
         """Find thresholds from ``k`` samples of each prompt, in the order drawn.
@@ -125,8 +126,13 @@ class SamplingRule(Calibrated):
 
     def threshold(self, alpha: float | None = None) -> Thresholds:
         """The thresholds in use, on the scale of scaled qualities."""
-        chosen = self._last_to_pass(self.losses, self._level(alpha))
-        return Thresholds(*self.candidates[chosen].tolist())
+        # Calibrating and loading both put a new tensor in place of the candidates.
+        candidates, levels = self.candidates, (self._level(alpha), self.delta)
+        known = self._known
+        if known is None or known[0] is not candidates or known[1] != levels:
+            chosen = self._last_to_pass(self.losses, levels[0])
+            known = self._known = candidates, levels, Thresholds(*candidates[chosen].tolist())
+        return known[2]
 
     def select(self, quality: Any, similarity: Any, *, alpha: float | None = None) -> Tensor:
         """Which samples are kept, as bool ``(n, k)``. Each prompt has the whole budget of them."""

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from cp_base.errors import require
 from cp_base.routes import formulas
+from cp_base.routes.bisection import find_edge
 from cp_base.routes.formulas import BAD_LOGITS, SLACK, Formula
-from cp_base.routes.passes import INF, gather_between, jit, load, split_at, survey, weigh, widen
+from cp_base.routes.passes import INF, jit, load, survey, widen
 
 _LONGEST_HELD = 1 << 13
 _TILE = 1 << 12
 _LOGITS_A_WARP = 1 << 10
 _LEAST = 256
 _REGISTERS = None
-_REACH = tl.constexpr(8.0)
+_LOWEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).min)
+_LOWEST_DOUBLE = tl.constexpr(torch.finfo(torch.float64).min)
 
 _nudged = jit(formulas.nudged)
 _least_probability = jit(formulas.least_probability)
@@ -67,46 +69,6 @@ def _score_kernel(
     tl.store(valid + index, ok)
 
 
-@triton.jit
-def _narrowed(
-    bracket: tl.tuple,
-    question: tl.tuple,
-    rows: tl.tensor,
-    width: tl.tensor,
-    z: tl.tensor,
-    e: tl.tensor,
-    FORMULA: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TILES: tl.constexpr,
-    GATHERED: tl.constexpr,
-) -> Any:
-    """Bisect for the edge: the likeliest label that does not fit with ``u = 1``.
-
-    The bracket is two logits around the edge, the weight below it, and the labels above it and
-    through it. Rows of several tiles stop once the labels within would fit in one.
-    """
-    low, high, below, above, through = bracket
-    highest, scale, rival, q, a, b = question
-    # Gathered logits are only those within the bracket.
-    weight_outside, labels_outside = below, above
-    room: tl.constexpr = BLOCK if TILES > 1 else 0
-    going = (low < high) & (through - above > room)
-    while tl.max(going.to(tl.int32)) > 0:
-        # Most sets end near the top, so the search goes down from there in growing steps.
-        middle = tl.maximum(0.5 * low + 0.5 * high, high - tl.maximum(highest - high, _REACH))
-        middle = tl.where(middle > low, middle, high)
-        rest, rank, floor, ceiling = split_at(rows, width, z, e, highest, middle, BLOCK, TILES)
-        if GATHERED:
-            rest, rank = rest + weight_outside, rank + labels_outside
-        over = FORMULA(rest * scale, 0.0, rank, rank, rival, 1.0, a, b) > q
-        rises, falls = going & over, going & ~over
-        low, high = tl.where(rises, ceiling, low), tl.where(falls, floor, high)
-        below, through = tl.where(rises, rest, below), tl.where(rises, rank, through)
-        above = tl.where(falls, rank, above)
-        going = (low < high) & (through - above > room)
-    return low, high, below, above, through
-
-
 @triton.jit(do_not_specialize=["n", "width", "stride"])
 def _set_kernel(
     logits: tl.tensor,
@@ -136,33 +98,27 @@ def _set_kernel(
     e, highest, top, second, ok, _below, _above, _through = survey(rows, width, z, 0, BLOCK, TILES)
     rival, scale = _nudged(top, -slack), top + top * slack
     if RANKED:
-        low, none = tl.full(q.shape, -INF, z.dtype), tl.zeros(q.shape, tl.float64)
-        bracket = low, tl.where(ok, highest, low), none, none, none + width
         question = highest, scale, rival, q, a, b
-        bracket = _narrowed(bracket, question, rows, width, z, e, FORMULA, BLOCK, TILES, False)
-        if TILES > 1:
-            low = tl.where(bracket[0] < bracket[1], bracket[0], INF)
-            near = gather_between(rows, width, low, bracket[1], spare + index * BLOCK, BLOCK, TILES)
-            e = weigh(near, highest)
-            bracket = _narrowed(bracket, question, rows, width, near, e, FORMULA, BLOCK, 1, True)
-        _low, cut, below, above, through = bracket
-        tied = tl.exp(cut - highest).to(tl.float64) * (through - above) * scale
-        fits = (
-            FORMULA(below * scale, tied, above, through, rival, tl.load(draws + index), a, b) <= q
+        start, spare = tl.where(ok, highest, -INF), spare + index * BLOCK
+        low, limit, below, tied, above, through = find_edge(
+            question, start, 1 / top, rows, width, z, e, spare, FORMULA, BLOCK, TILES
         )
+        u = tl.load(draws + index)
+        fits = FORMULA(below * scale, tied * scale, above, through, rival, u, a, b) <= q
+        cut = tl.where(fits, low, limit)
     else:
         fits = FORMULA(_nudged(top, slack), _nudged(second, -slack)) <= q
         least = _nudged(tl.maximum(_least_probability(FORMULA(0.0, rival), q), 0.0), -slack)
         share = tl.where(fits, tl.minimum(least / top, 1.0), 1.0)
-        cut = (highest.to(tl.float64) + tl.log(share)).to(z.dtype)
+        cut = tl.where(fits, (highest.to(tl.float64) + tl.log(share)).to(z.dtype), INF)
     # A masked class scores +inf, so only an infinite threshold admits it.
-    edge = tl.where(q == INF, -INF, tl.where(fits & (cut > -INF), cut, INF))
-    cut = tl.where(q == INF, -INF, cut)
+    lowest: tl.constexpr = _LOWEST_DOUBLE if z.dtype == tl.float64 else _LOWEST_FLOAT
+    cut = tl.where(q == INF, -INF, tl.maximum(cut, tl.full(cut.shape, lowest, z.dtype)))
     for tile in range(TILES):
         if TILES > 1:
             z = load(rows, width, tile, BLOCK)
         column = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
-        tl.store(mask + index * width + column, (z > cut) | (z == edge), column < width)
+        tl.store(mask + index * width + column, z >= cut, column < width)
     tl.store(valid + index, ok)
 
 

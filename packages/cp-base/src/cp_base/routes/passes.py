@@ -46,20 +46,23 @@ def weigh(z: tl.tensor, highest: tl.tensor) -> Any:
 
 
 @triton.jit
-def _total(values: tl.tensor) -> Any:
-    return tl.sum(values, 1, keep_dims=True).to(tl.float64)
+def _total(values: tl.tensor, TILES: tl.constexpr) -> Any:
+    total = tl.sum(values, 1, keep_dims=True)
+    if TILES > 1:
+        total = total.to(tl.float64)
+    return total
 
 
 @triton.jit
-def _around(z: tl.tensor, e: tl.tensor, value: tl.tensor) -> Any:
+def _around(z: tl.tensor, e: tl.tensor, value: tl.tensor, TILES: tl.constexpr) -> Any:
     """The weight below ``value``, the labels from it up, and the logits on either side of it."""
-    higher = z >= value
+    # Multiplying runs at twice the rate of selecting, and lets a NaN logit spoil the sum.
+    lower = (z < value).to(z.dtype)
     return (
-        # Written so that a NaN logit spoils the sum.
-        _total(tl.where(higher, 0.0, e)),
-        _total(higher.to(tl.float32)),
-        tl.max(tl.where(higher, -INF, z), 1, keep_dims=True),
-        tl.min(tl.where(higher, z, INF), 1, keep_dims=True),
+        _total(lower * e, TILES),
+        -_total(lower, TILES) + z.shape[1],
+        tl.max(tl.where(z < value, z, -INF), 1, keep_dims=True),
+        tl.min(tl.where(z < value, INF, z), 1, keep_dims=True),
     )
 
 
@@ -80,26 +83,27 @@ def survey(
     """
     highest = tl.max(z, 1, keep_dims=True)
     e = weigh(z, _base(highest))
-    rest, tops, runner_up, _ = _around(z, e, highest)
-    below, through, _, _ = _around(z, e, own)
-    above = _total((z > own).to(tl.float32))
-    for tile in range(1, TILES):
-        part = load(rows, width, tile, BLOCK)
-        earlier, highest = highest, tl.maximum(highest, tl.max(part, 1, keep_dims=True))
-        # Weights so far are relative to the earlier highest logit.
-        shrink = tl.exp(earlier.to(tl.float64) - _base(highest).to(tl.float64))
-        weights, passed = weigh(part, _base(highest)), highest > earlier
-        more, more_tops, floor, _f = _around(part, weights, highest)
-        rest = (rest + tl.where(passed, tops, 0.0)) * shrink + more
-        tops = tl.where(passed, 0.0, tops) + more_tops
-        runner_up = tl.maximum(tl.where(passed, earlier, runner_up), floor)
-        more, more_through, _f, _c = _around(part, weights, own)
-        below, through = below * shrink + more, through + more_through
-        above += _total((part > own).to(tl.float32))
-    top = 1 / (tops + rest)
+    rest, tops, runner_up, _ = _around(z, e, highest, TILES)
+    below, through, _, _ = _around(z, e, own, TILES)
+    above = _total((z > own).to(z.dtype), TILES)
+    if TILES > 1:
+        for tile in range(1, TILES):
+            part = load(rows, width, tile, BLOCK)
+            earlier, highest = highest, tl.maximum(highest, tl.max(part, 1, keep_dims=True))
+            # Weights so far are relative to the earlier highest logit.
+            shrink = tl.exp(earlier.to(tl.float64) - _base(highest).to(tl.float64))
+            weights, passed = weigh(part, _base(highest)), highest > earlier
+            more, more_tops, floor, _f = _around(part, weights, highest, TILES)
+            rest = (rest + tl.where(passed, tops, 0.0)) * shrink + more
+            tops = tl.where(passed, 0.0, tops) + more_tops
+            runner_up = tl.maximum(tl.where(passed, earlier, runner_up), floor)
+            more, more_through, _f, _c = _around(part, weights, own, TILES)
+            below, through = below * shrink + more, through + more_through
+            above += _total((part > own).to(z.dtype), TILES)
+    top = 1 / (tops.to(tl.float64) + rest)
     second = tl.where(tops > 1, top, tl.exp(runner_up - highest).to(tl.float64) * top)
     valid = (rest >= 0) & (tl.abs(highest) < INF)
-    return e, highest, top, second, valid, below * top, above, through
+    return e, highest, top, second, valid, below * top, above.to(tl.float64), through.to(tl.float64)
 
 
 @triton.jit
@@ -123,10 +127,10 @@ def split_at(
     if TILES > 1:
         z = load(rows, width, 0, BLOCK)
         e = weigh(z, highest)
-    below, through, floor, ceiling = _around(z, e, value)
+    below, through, floor, ceiling = _around(z, e, value, TILES)
     for tile in range(1, TILES):
         part = load(rows, width, tile, BLOCK)
-        more, more_through, lower, higher = _around(part, weigh(part, highest), value)
+        more, more_through, lower, higher = _around(part, weigh(part, highest), value, TILES)
         below, through = below + more, through + more_through
         floor, ceiling = tl.maximum(floor, lower), tl.minimum(ceiling, higher)
     return below, through, floor, ceiling
@@ -137,16 +141,16 @@ def gather_between(
     rows: tl.tensor,
     width: tl.tensor,
     low: tl.tensor,
-    high: tl.tensor,
+    limit: tl.tensor,
     spare: tl.tensor,
     BLOCK: tl.constexpr,
     TILES: tl.constexpr,
 ) -> Any:
-    """The logits from ``low`` to ``high`` as one tile, which they must fit, by way of ``spare``."""
+    """The logits from ``low`` and under ``limit`` as one tile, by way of ``spare``."""
     count = tl.zeros(low.shape, tl.int32)
     for tile in range(TILES):
         z = load(rows, width, tile, BLOCK)
-        between = (z >= low) & (z <= high)
+        between = (z >= low) & (z < limit)
         flags = between.to(tl.int32)
         tl.store(spare + (count + tl.cumsum(flags, 1) - 1), z, between)
         count += tl.sum(flags, 1, keep_dims=True)
