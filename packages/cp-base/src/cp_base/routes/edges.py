@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from cp_base.arrays import row_blocks
 from cp_base.routes.formulas import SLACK, Formula, N, nudged
 from cp_base.routes.sums import SHORT_ROW, at, count_flags, require_valid, weigh
 
@@ -18,15 +19,9 @@ _NETWORK_WIDTH = 10
 
 def rank_cut(formula: Formula, logits: N, q: N, u: N, head_only: bool) -> N:
     """The cut is at the edge: the likeliest label that does not fit with ``u = 1``."""
-    width = len(logits)
-    start = width - width // HEAD_SHARE if head_only else 0
-    ordered = _sorted_from(logits, start)
-    head = ordered[start:]
+    head, rest = _head(formula, logits) if head_only else (_sorted(logits), 0.0)
     require_valid(highest := head[-1])
-    # A formula of ranks alone has no use for the labels past the head.
-    weights = weigh(ordered if formula.reads else head, highest)
-    rest = weights[: -len(head)].sum(0) if start else 0.0
-    weights = weights[-len(head) :]
+    weights = weigh(head, highest)
     weights[-1] = 0
     place, below, top = _find_edge(formula, weights, rest, q)
 
@@ -51,8 +46,24 @@ def where(condition: N, yes: N, no: N) -> N:
     return np.where(condition, yes, no) if condition.ndim else yes if condition else no
 
 
-def _sorted_from(logits: N, start: int) -> N:
-    """A copy whose places from ``start`` on hold the highest logits, in ascending order."""
+def _head(formula: Formula, logits: N) -> tuple[N, N]:
+    """Each row's highest logits in ascending order, and the weight of the others."""
+    width, n = logits.shape
+    start = width - width // HEAD_SHARE
+    head, rest = np.empty((width - start, n), logits.dtype, "F"), np.zeros(n)
+    for rows in row_blocks(n, width):
+        part = logits[:, rows].copy("F")
+        part.partition(start, axis=0)
+        head[:, rows] = part[start:]
+        # A formula of ranks alone has no use for the labels past the head.
+        if formula.reads:
+            rest[rows] = weigh(part, part[start:].max(0), part)[:start].sum(0)
+    head.sort(axis=0)
+    return head, rest
+
+
+def _sorted(logits: N) -> N:
+    """A copy with each row in ascending order."""
     if logits.ndim > 1 and len(logits) <= _NETWORK_WIDTH:
         # Exchanges between whole columns cost less than a call to sort each short row.
         ordered = logits.copy("C")
@@ -63,9 +74,7 @@ def _sorted_from(logits: N, start: int) -> N:
             low[:] = lower
         return ordered
     ordered = logits.copy("F")
-    if start:
-        ordered.partition(start, axis=0)
-    ordered[start:].sort(axis=0)
+    ordered.sort(axis=0)
     return np.ascontiguousarray(ordered) if len(ordered) < SHORT_ROW else ordered
 
 

@@ -55,7 +55,7 @@ def scores(
 def each_block(
     work: Callable[[slice, N], None], to_logits: ToLogits, outputs: Tensor, *, sorts: bool = False
 ) -> None:
-    """Give ``work`` the logits of each cache-sized block of rows, ``(K, n)``."""
+    """Give ``work`` the logits of each block of rows, ``(K, n)``."""
     n, width = outputs.shape
     short = width < SHORT_ROW
 
@@ -67,8 +67,13 @@ def each_block(
         logits = to_logits(outputs[rows]).numpy()
         work(rows, np.ascontiguousarray(logits.T) if short else np.ascontiguousarray(logits).T)
 
-    # Torch sums long rows on threads of its own, which more threads would only contend with.
-    threads, elements = (None, CPU_BLOCK) if short or sorts else (1, 8 * CPU_BLOCK)
+    threads, elements = torch.get_num_threads(), CPU_BLOCK
+    if sorts and not short:
+        # Threads wait for each other at every small operation, so they get few, large blocks.
+        elements = min(max(n * width // (4 * threads), CPU_BLOCK // 2), 4 * CPU_BLOCK)
+    elif not short:
+        # Torch sums long rows on threads of its own, which more would only contend with.
+        threads, elements = 1, 8 * CPU_BLOCK
     in_threads(on_logits, row_blocks(n, width + _NUMBERS_A_ROW, elements), threads)
 
 
@@ -77,23 +82,32 @@ def survey(formula: Formula, logits: N, own: N = None) -> Sums:
     if logits.size <= _ONE_THREAD or len(logits) < SHORT_ROW or logits.ndim == 1:
         sums = Sums(**_sums(np, formula, logits, own))
     else:
-        step = max(1, CPU_BLOCK // len(logits))
-        blocks = torch.from_numpy(logits).split(step, 1)
-        owns = [None] * len(blocks) if own is None else torch.from_numpy(own).split(step)
-        parts = [_sums(torch, formula, *block) for block in zip(blocks, owns, strict=True)]
-        joined = {name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]}
-        sums = Sums(**joined)
+        sums = _sums_by_torch(formula, logits, own)
     require_valid(sums.highest)
     return sums
 
 
-def _sums(xp: N, formula: Formula, z: N, own: N) -> dict[str, N]:
-    """:class:`Sums` by name, with ``xp`` either NumPy or torch."""
-    # In torch, comparing into floats is vectorised, and comparing into bools is not.
-    flags = torch.empty_like(z) if xp is torch else None
+def _sums_by_torch(formula: Formula, logits: N, own: N) -> Sums:
+    step = max(1, CPU_BLOCK // len(logits))
+    blocks = torch.from_numpy(logits).split(step, 1)
+    owns = [None] * len(blocks) if own is None else torch.from_numpy(own).split(step)
+    # Fresh temporaries would move through memory from block to block, and out of the cache.
+    room = blocks[0].new_empty(2, *blocks[0].T.shape).mT
+    parts = [
+        _sums(torch, formula, z, part, *room[..., : z.shape[1]])
+        for z, part in zip(blocks, owns, strict=True)
+    ]
+    return Sums(**{name: torch.cat([part[name] for part in parts]).numpy() for name in parts[0]})
+
+
+def _sums(xp: N, formula: Formula, z: N, own: N, room: N = None, flags: N = None) -> dict[str, N]:
+    """:class:`Sums` by name, with ``xp`` either NumPy or torch.
+
+    Torch needs ``flags`` of the logits' dtype, since it does not vectorise a comparison into bools.
+    """
     found = {"highest": (highest := z.amax(0) if xp is torch else np.maximum.reduce(z))}
     if formula.reads:
-        weights = weigh(z, highest)
+        weights = weigh(z, highest, room)
         found["total"] = _sharp_total(weights) if "top" in formula.reads else weights.sum(0)
     if formula.ranked:
         found["above"] = count_flags(xp.greater(z, own, out=flags))
@@ -138,11 +152,11 @@ def count_flags(flags: N) -> N:
     return np.float64(np.add.reduce(flags.view(np.uint8), dtype=least))
 
 
-def weigh(logits: N, highest: N) -> N:
+def weigh(logits: N, highest: N, out: N = None) -> N:
     """``exp(logits - highest)``, of arrays or of tensors."""
-    weights = logits - highest
-    if isinstance(weights, Tensor):
-        return weights.mul_(_LOG2_E).exp2_()
+    if isinstance(logits, Tensor):
+        return torch.sub(logits, highest, out=out).mul_(_LOG2_E).exp2_()
+    weights = np.subtract(logits, highest, out=out)
     if weights.size < _ONE_THREAD:
         return np.exp(weights, out=weights)
     # Torch's exp2 takes under half the time of NumPy's exp, or of its own.
@@ -163,8 +177,6 @@ def at(values: N, places: N) -> N:
     if values.ndim == 1:
         return values[places]
     rows = np.arange(values.shape[1])
-    return (
-        values.take(places * len(rows) + rows)
-        if values.flags.c_contiguous
-        else values[places, rows]
-    )
+    if values.flags.c_contiguous:
+        return values.take(places * len(rows) + rows)
+    return values[places, rows]
