@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -89,7 +90,7 @@ def test_cpu_route_with_a_threshold_for_each_label(make, kind):
     ].all()
 
 
-@pytest.mark.parametrize("make", [THR, APS, SAPS])
+@pytest.mark.parametrize("make", SCORES)
 @pytest.mark.parametrize("kind", ["plain", "tied", "masked"])
 def test_cpu_route_over_many_blocks_with_a_few_large_sets(make, kind):
     logits, labels = classification(1100, 500, true_spread=5)
@@ -191,8 +192,25 @@ def test_a_bad_row_in_a_late_block_is_numbered_from_the_start():
             call(logits)
 
 
-def test_counting_flags_does_not_wrap():
-    assert arrays.count_true(torch.ones(2, 1000, dtype=torch.bool)).tolist() == [1000, 1000]
+@pytest.mark.parametrize("width", [7, 255, 256, 70_000])
+def test_counting_flags_does_not_wrap(width, device):
+    flags = torch.ones(2, width, dtype=torch.bool, device=device)
+    assert arrays.count_true(flags).tolist() == [width, width]
+
+
+@pytest.mark.parametrize("make", [Margin, RAPS])
+def test_threads_change_no_result_and_leave_numpy_as_it_was(make):
+    logits, labels = classification(60_000, 7)
+    values, settings = torch.randn(600_001), (np.getbufsize(), np.geterr())
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert torch.equal(arrays.sort(values), values.sort().values)
+        assert_agrees_with_plain_route(make(), logits, labels)
+        assert_agrees_with_plain_route(make(), *classification(1500, 400))
+    finally:
+        torch.set_num_threads(threads)
+    assert (np.getbufsize(), np.geterr()) == settings
 
 
 @needs_gpu

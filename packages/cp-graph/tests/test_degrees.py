@@ -17,8 +17,10 @@ def _closed():
     plt.close("all")
 
 
-def test_groups_are_powers_of_two_of_distinct_other_sources(device):
-    edges = with_hubs(150, 400)[:, 300:]
+@pytest.mark.parametrize("in_order", [False, True])
+def test_groups_are_powers_of_two_of_distinct_other_sources(in_order, device):
+    edges = torch.cat([with_hubs(150, 400)[:, 300:], torch.arange(0, 152, 3).expand(2, -1)], 1)
+    edges = edges.unique(dim=1) if in_order else edges.repeat(1, 2)
     degrees = dense_adjacency(edges, 152).fill_diagonal_(0).sum(1).tolist()
     expected = [2 ** math.floor(math.log2(degree)) if degree else 0 for degree in degrees]
     assert degree_groups(edges.to(device), 152).tolist() == expected

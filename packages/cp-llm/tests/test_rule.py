@@ -169,3 +169,13 @@ def test_use_needs_a_calibration_with_the_same_set_score(rows):
     other.load_state_dict(small().calibrate(*rows).state_dict())
     with pytest.raises(RuntimeError, match="another set_score"):
         other.select(*rows[:2])
+
+
+def test_thresholds_follow_the_level_a_new_calibration_and_loaded_state(rows):
+    rule, other = small().calibrate(*rows), small().calibrate(*made_up_samples(300, 8, 1))
+    first = rule.threshold()
+    assert rule.threshold(0.5) != first != other.threshold()
+    assert rule.threshold() == first
+    rule.load_state_dict(other.state_dict())
+    assert rule.threshold() == other.threshold()
+    assert rule.calibrate(*rows).threshold() == first

@@ -284,3 +284,14 @@ def test_a_file_of_format_1_still_loads():
     assert region.joint
     assert region.lower[0].tolist() == pytest.approx([1, 10])
     assert region.upper[0].tolist() == pytest.approx([20, 191])
+
+
+@pytest.mark.parametrize("targets", [(), (3,)])
+def test_many_rows_get_the_intervals_that_they_get_in_small_batches(targets):
+    outputs, y = torch.randn(70_000, *targets, 3), torch.randn(70_000, *targets)
+    groups = torch.arange(70_000) % 5
+    predictor = GroupPredictor(CQRM()).calibrate(outputs, y, groups=groups)
+    whole, last = (predictor.predict(outputs[n:], groups=groups[n:]) for n in (0, -100))
+    assert torch.equal(whole.lower[-100:], last.lower)
+    assert torch.equal(whole.upper[-100:], last.upper)
+    assert whole.contains(y).double().mean() == pytest.approx(0.9, abs=1e-3)

@@ -13,11 +13,11 @@ from cp_base.errors import require
 from cp_base.routes import formulas
 from cp_base.routes.bisection import find_edge
 from cp_base.routes.formulas import BAD_LOGITS, SLACK, Formula
-from cp_base.routes.passes import INF, jit, load, survey, widen
+from cp_base.routes.passes import INF, STAGES, jit, load, survey, widen
 
 _LONGEST_HELD = 1 << 13
-_TILE = 1 << 12
-_LOGITS_A_WARP = 1 << 10
+_TILE = 1 << 11
+_HELD_A_WARP, _TILED_A_WARP = 1 << 10, 1 << 9
 _LEAST = 256
 _REGISTERS = None
 _LOWEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).min)
@@ -114,7 +114,7 @@ def _set_kernel(
     # A masked class scores +inf, so only an infinite threshold admits it.
     lowest: tl.constexpr = _LOWEST_DOUBLE if z.dtype == tl.float64 else _LOWEST_FLOAT
     cut = tl.where(q == INF, -INF, tl.maximum(cut, tl.full(cut.shape, lowest, z.dtype)))
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=STAGES):
         if TILES > 1:
             z = load(rows, width, tile, BLOCK)
         column = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -161,9 +161,10 @@ def sets(formula: Formula, logits: Tensor, threshold: Tensor, u: Tensor) -> Tens
 @cache
 def _tiling(width: int) -> tuple[int, int, int, int]:
     """The rows of a program, the logits of a tile, the tiles of a row, and the warps."""
-    block = triton.next_power_of_2(width) if width <= _LONGEST_HELD else _TILE
-    rows = max(1, _LEAST // block)
-    return rows, block, triton.cdiv(width, block), max(1, rows * block // _LOGITS_A_WARP)
+    if width > _LONGEST_HELD:
+        return 1, _TILE, triton.cdiv(width, _TILE), max(1, _TILE // _TILED_A_WARP)
+    block = triton.next_power_of_2(width)
+    return max(1, _LEAST // block), block, 1, max(1, block // _HELD_A_WARP)
 
 
 def _launch(

@@ -14,6 +14,8 @@ import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
+STAGES = tl.constexpr(1)
+"""How many tiles are on their way from memory at once."""
 
 
 @cache
@@ -87,11 +89,11 @@ def survey(
     below, through, _, _ = _around(z, e, own, TILES)
     above = _total((z > own).to(z.dtype), TILES)
     if TILES > 1:
-        for tile in range(1, TILES):
+        for tile in tl.range(1, TILES, num_stages=STAGES):
             part = load(rows, width, tile, BLOCK)
             earlier, highest = highest, tl.maximum(highest, tl.max(part, 1, keep_dims=True))
             # Weights so far are relative to the earlier highest logit.
-            shrink = tl.exp(earlier.to(tl.float64) - _base(highest).to(tl.float64))
+            shrink = weigh(earlier, _base(highest))
             weights, passed = weigh(part, _base(highest)), highest > earlier
             more, more_tops, floor, _f = _around(part, weights, highest, TILES)
             rest = (rest + tl.where(passed, tops, 0.0)) * shrink + more
@@ -128,7 +130,7 @@ def split_at(
         z = load(rows, width, 0, BLOCK)
         e = weigh(z, highest)
     below, through, floor, ceiling = _around(z, e, value, TILES)
-    for tile in range(1, TILES):
+    for tile in tl.range(1, TILES, num_stages=STAGES):
         part = load(rows, width, tile, BLOCK)
         more, more_through, lower, higher = _around(part, weigh(part, highest), value, TILES)
         below, through = below + more, through + more_through
@@ -148,7 +150,7 @@ def gather_between(
 ) -> Any:
     """The logits from ``low`` and under ``limit`` as one tile, by way of ``spare``."""
     count = tl.zeros(low.shape, tl.int32)
-    for tile in range(TILES):
+    for tile in tl.range(TILES, num_stages=STAGES):
         z = load(rows, width, tile, BLOCK)
         between = (z >= low) & (z < limit)
         flags = between.to(tl.int32)
