@@ -36,7 +36,9 @@ def sets(
         probed = slice(_PROBED_ROWS)
         sizes = sets(formula, to_logits, outputs[probed], threshold[probed], u[probed]).numpy()
         head_only = bool(np.mean(sizes.mean(1) < 1 / HEAD_SHARE) > 0.7)
-    each_block(work, to_logits, outputs, sorts=formula.ranked)
+    each_block(
+        work, to_logits, outputs, sorts=formula.ranked, frugal=head_only or not formula.ranked
+    )
     return torch.from_numpy(mask)
 
 
@@ -54,7 +56,7 @@ def sets_by_label(
         first = logits.argmax(0)
         inside[first, np.arange(len(first))] = _top_fits(formula, q[first], sums)
 
-    each_block(work, to_logits, outputs)
+    each_block(work, to_logits, outputs, frugal=False)
     return torch.from_numpy(mask)
 
 

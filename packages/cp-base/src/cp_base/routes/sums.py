@@ -53,9 +53,22 @@ def scores(
 
 
 def each_block(
-    work: Callable[[slice, N], None], to_logits: ToLogits, outputs: Tensor, *, sorts: bool = False
+    work: Callable[[slice, N], None],
+    to_logits: ToLogits,
+    outputs: Tensor,
+    *,
+    sorts: bool = False,
+    frugal: bool = True,
 ) -> None:
-    """Give ``work`` the logits of each block of rows, ``(K, n)``."""
+    """Give ``work`` the logits of each block of rows, ``(K, n)``.
+
+    Args:
+        work: Takes a block's rows and its logits.
+        to_logits: Turns a block of outputs into logits.
+        outputs: ``(n, K)``.
+        sorts: Whether the work is NumPy's alone, even on long rows.
+        frugal: Whether its temporaries for long rows stay small however large a block is.
+    """
     n, width = outputs.shape
     short = width < SHORT_ROW
 
@@ -67,13 +80,11 @@ def each_block(
         logits = to_logits(outputs[rows]).numpy()
         work(rows, np.ascontiguousarray(logits.T) if short else np.ascontiguousarray(logits).T)
 
-    threads, elements = torch.get_num_threads(), CPU_BLOCK
-    if sorts and not short:
-        # Threads wait for each other at every small operation, so they get few, large blocks.
-        elements = min(max(n * width // (4 * threads), CPU_BLOCK // 2), 4 * CPU_BLOCK)
-    elif not short:
-        # Torch sums long rows on threads of its own, which more would only contend with.
-        threads, elements = 1, 8 * CPU_BLOCK
+    # Torch sums long rows on threads of its own, which more would only contend with.
+    threads, elements = torch.get_num_threads() if short or sorts else 1, CPU_BLOCK
+    if frugal and not short:
+        # Each block costs some fifty small operations, during which other threads wait.
+        elements = min(max(n * width // (4 * threads), CPU_BLOCK), 4 * CPU_BLOCK)
     in_threads(on_logits, row_blocks(n, width + _NUMBERS_A_ROW, elements), threads)
 
 
