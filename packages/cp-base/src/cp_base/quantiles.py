@@ -18,6 +18,7 @@ from cp_base.inputs import as_array, as_floats
 Level = float | Fraction
 
 _SAMPLE_STRIDE = 61
+_SAMPLED_FROM = 2048 * _SAMPLE_STRIDE
 
 
 def as_level(value: Any, name: str = "alpha") -> float:
@@ -91,6 +92,8 @@ def order_statistic(values: Tensor, rank: int) -> Tensor:
         return values.new_full(values.shape[1:], math.inf)
     if arrays.on_numpy(values) and values.ndim == 1:
         return torch.from_numpy(np.array(_select(values.numpy(), rank - 1)))
+    if arrays.on_numpy(values) and len(values) >= _SAMPLED_FROM and values.shape[1:] == (2,):
+        return torch.stack([order_statistic(part.contiguous(), rank) for part in values.T])
     if arrays.on_numpy(values):
         return torch.tensor(np.partition(values.numpy(), rank - 1, axis=0)[rank - 1])
     return arrays.sort(values, 0)[rank - 1]
@@ -98,7 +101,7 @@ def order_statistic(values: Tensor, rank: int) -> Tensor:
 
 def _select(values: NDArray[Any], place: int) -> Any:
     """Partition only the values between two that a sample says lie around ``place``."""
-    if len(values) >= _SAMPLE_STRIDE * 2048:
+    if len(values) >= _SAMPLED_FROM:
         sample = np.sort(values[::_SAMPLE_STRIDE])
         around = place // _SAMPLE_STRIDE + np.array([-2, 2]) * math.isqrt(len(sample))
         low, high = sample[around.clip(0, len(sample) - 1)]

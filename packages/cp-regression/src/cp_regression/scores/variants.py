@@ -73,8 +73,11 @@ class TwoTailed(Variant):
         self.shares = (exact(self.lower_share), 1 - exact(self.lower_share))
 
     def forward(self, outputs: Tensor, targets: Tensor, u: Tensor) -> Tensor:
-        band, targets = self.score.band(outputs), targets.double()
-        return torch.stack([band.below(targets), band.above(targets)], -1)
+        def tails(outputs: Tensor, targets: Tensor) -> Tensor:
+            band, targets = self.score.band(outputs), targets.double()
+            return torch.stack([band.below(targets), band.above(targets)], -1)
+
+        return by_blocks(tails, outputs, targets, width=TEMPORARIES * targets.shape[1:].numel())
 
     def region(self, outputs: Tensor, threshold: Tensor, u: Tensor) -> Intervals:
         band = self.score.band(outputs)
