@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from cp_base.inputs import as_array
+
 
 def pixel_misses(masks, targets, ignore_index=None):
     rates = []
@@ -23,7 +25,7 @@ def box_misses(boxes, targets):
     for inner, outer, allowed, true in images:
         kept = list(zip(inner.tolist(), outer.tolist(), allowed, strict=True))
         corners = true["boxes"].tolist()
-        labels = np.asarray(true["labels"]).tolist() if "labels" in true else [None] * len(corners)
+        labels = as_array(true.get("labels", [None] * len(corners)), "labels").tolist()
         covered = [
             any(_between(i, box, o) and label in (None, *names) for i, o, names in kept)
             for box, label in zip(corners, labels, strict=True)

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from cp_base import SplitPredictor, arrays, routes
 from cp_base.noise import Noise
@@ -34,7 +35,7 @@ KINDS = {
     "bfloat16": torch.Tensor.bfloat16,
     "float64": torch.Tensor.double,
     "ascending": lambda z: z.sort(1).values,
-    "masked-start": lambda z: z.index_fill(1, torch.arange(z.shape[1] // 2), -math.inf),
+    "masked-start": lambda z: F.pad(z[:, z.shape[1] // 2 :], (z.shape[1] // 2, 0), value=-math.inf),
     "sliced": lambda z: torch.cat([z, z], 1)[:, 1 : 1 + z.shape[1]],
     "strided": lambda z: z.T.contiguous().T,
 }
@@ -104,7 +105,7 @@ def test_cpu_route_over_many_blocks_with_a_few_large_sets(make, kind):
 def test_kernels_equal_the_plain_route(kernels, make, kind):
     logits, labels = classification(4, 13, seed=len(kind))
     assert_agrees_with_plain_route(
-        make(), KINDS[kind](logits).to(KERNEL_DEVICE), labels.to(KERNEL_DEVICE)
+        make(), KINDS[kind](logits.to(KERNEL_DEVICE)), labels.to(KERNEL_DEVICE)
     )
 
 
@@ -114,7 +115,7 @@ def test_tiled_kernels_equal_the_plain_route(kernels, monkeypatch, make, kind):
     monkeypatch.setattr(kernels, "_tiling", lambda width: (1, 8, 5, 1))
     logits, labels = classification(4, 37)
     assert_agrees_with_plain_route(
-        make(), KINDS[kind](logits).to(KERNEL_DEVICE), labels.to(KERNEL_DEVICE)
+        make(), KINDS[kind](logits.to(KERNEL_DEVICE)), labels.to(KERNEL_DEVICE)
     )
 
 
@@ -125,7 +126,7 @@ def test_kernels_equal_the_plain_route_at_full_size(make, classes):
     for spread in (0.3, 4):
         logits, labels = classification(101, classes, spread=spread, true_spread=spread)
         for kind in KINDS.values():
-            assert_agrees_with_plain_route(make(), kind(logits).cuda(), labels.cuda())
+            assert_agrees_with_plain_route(make(), kind(logits.cuda()), labels.cuda())
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, None])
