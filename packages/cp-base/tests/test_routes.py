@@ -119,6 +119,17 @@ def test_tiled_kernels_equal_the_plain_route(kernels, monkeypatch, make, kind):
     )
 
 
+def test_a_tiled_row_keeps_within_its_spare_tile(kernels, monkeypatch):
+    """Where the set reaches the lowest logits, the padding of the last tile is near its edge."""
+    monkeypatch.setattr(kernels, "_tiling", lambda width: (1, 8, 3, 1))
+    logits = torch.tensor([[0.0] * 10 + [-20.0] * 7], device=KERNEL_DEVICE)
+    spare, mask = logits.new_ones(2, 8), torch.zeros_like(logits, dtype=torch.bool)
+    one = logits.new_ones(1, dtype=torch.float64)
+    kernels._launch(kernels._set_kernel, APS.formula, logits, one, one, mask, 1e-5, 0, spare)
+    assert mask.all()
+    assert (spare[1] == 1).all()
+
+
 @needs_gpu
 @pytest.mark.parametrize("make", [Margin, APS, RAPS])
 @pytest.mark.parametrize("classes", [2, 100, 1000, 8000, 21_841, 128_256])

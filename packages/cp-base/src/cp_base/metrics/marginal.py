@@ -5,9 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cp_base.arrays import by_blocks
 from cp_base.inputs import as_count
 from cp_base.quantiles import as_level
 from cp_base.regions import Intervals, Region
+
+_TEMPORARIES = 8
 
 
 def coverage(region: Region, y: Any) -> float:
@@ -46,11 +49,16 @@ def winkler_score(region: Region, y: Any, alpha: float) -> float:
     """
     if not isinstance(region, Intervals):
         raise TypeError(f"winkler_score needs Intervals, got {type(region).__name__}")
-    targets, lower, upper = region.aligned(y), region.lower, region.upper
-    miss = torch.maximum(lower - targets, targets - upper).clamp(min=0)
-    if (empty := region.empty).any():
-        miss = torch.where(empty, ((lower + upper) / 2 - targets).abs().nan_to_num(torch.inf), miss)
-    return _mean(region.size) + 2 / as_level(alpha) * _mean(miss)
+    targets, cost = region.aligned(y), 2 / as_level(alpha)
+
+    def scores(lower: Tensor, upper: Tensor, targets: Tensor) -> Tensor:
+        part, miss = Intervals(lower, upper), torch.maximum(lower - targets, targets - upper)
+        if (empty := part.empty).any():
+            miss = miss.where(~empty, ((lower + upper) / 2 - targets).abs().nan_to_num(torch.inf))
+        return torch.add(part.size, miss.clamp(min=0), alpha=cost)
+
+    width = _TEMPORARIES * targets.shape[1:].numel()
+    return _mean(by_blocks(scores, region.lower, region.upper, targets, width=width))
 
 
 def rolling_coverage(region: Region, y: Any, window: int) -> Tensor:

@@ -13,13 +13,13 @@ from cp_base.errors import require
 from cp_base.routes import formulas
 from cp_base.routes.bisection import find_edge
 from cp_base.routes.formulas import BAD_LOGITS, SLACK, Formula
-from cp_base.routes.passes import INF, STAGES, jit, load, survey, widen
+from cp_base.routes.passes import INF, jit, load, survey, widen
 
 _LONGEST_HELD = 1 << 13
 _TILE = 1 << 11
 _HELD_A_WARP, _TILED_A_WARP = 1 << 10, 1 << 9
-_LEAST = 256
-_REGISTERS = None
+# Short rows share a program, until it has this many logits.
+_LEAST_A_PROGRAM = 256
 _LOWEST_FLOAT = tl.constexpr(torch.finfo(torch.float32).min)
 _LOWEST_DOUBLE = tl.constexpr(torch.finfo(torch.float64).min)
 
@@ -114,7 +114,7 @@ def _set_kernel(
     # A masked class scores +inf, so only an infinite threshold admits it.
     lowest: tl.constexpr = _LOWEST_DOUBLE if z.dtype == tl.float64 else _LOWEST_FLOAT
     cut = tl.where(q == INF, -INF, tl.maximum(cut, tl.full(cut.shape, lowest, z.dtype)))
-    for tile in tl.range(TILES, num_stages=STAGES):
+    for tile in range(TILES):
         if TILES > 1:
             z = load(rows, width, tile, BLOCK)
         column = tile * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -164,7 +164,7 @@ def _tiling(width: int) -> tuple[int, int, int, int]:
     if width > _LONGEST_HELD:
         return 1, _TILE, triton.cdiv(width, _TILE), max(1, _TILE // _TILED_A_WARP)
     block = triton.next_power_of_2(width)
-    return max(1, _LEAST // block), block, 1, max(1, block // _HELD_A_WARP)
+    return max(1, _LEAST_A_PROGRAM // block), block, 1, max(1, block // _HELD_A_WARP)
 
 
 def _launch(
@@ -188,7 +188,6 @@ def _launch(
             *(n, logits.stride(0) // unit, width // unit, formula.a, formula.b, *extra),
             *(jit(formula.function), formula.ranked, rows, block, tiles, unit),
             num_warps=warps,
-            maxnreg=_REGISTERS,
             # A fused multiply-add rounds differently from the other routes.
             enable_fp_fusion=False,
         )

@@ -14,8 +14,6 @@ import triton
 import triton.language as tl
 
 INF = tl.constexpr(float("inf"))
-STAGES = tl.constexpr(1)
-"""How many tiles are on their way from memory at once."""
 
 
 @cache
@@ -89,7 +87,7 @@ def survey(
     below, through, _, _ = _around(z, e, own, TILES)
     above = _total((z > own).to(z.dtype), TILES)
     if TILES > 1:
-        for tile in tl.range(1, TILES, num_stages=STAGES):
+        for tile in range(1, TILES):
             part = load(rows, width, tile, BLOCK)
             earlier, highest = highest, tl.maximum(highest, tl.max(part, 1, keep_dims=True))
             # Weights so far are relative to the earlier highest logit.
@@ -130,7 +128,7 @@ def split_at(
         z = load(rows, width, 0, BLOCK)
         e = weigh(z, highest)
     below, through, floor, ceiling = _around(z, e, value, TILES)
-    for tile in tl.range(1, TILES, num_stages=STAGES):
+    for tile in range(1, TILES):
         part = load(rows, width, tile, BLOCK)
         more, more_through, lower, higher = _around(part, weigh(part, highest), value, TILES)
         below, through = below + more, through + more_through
@@ -150,9 +148,10 @@ def gather_between(
 ) -> Any:
     """The logits from ``low`` and under ``limit`` as one tile, by way of ``spare``."""
     count = tl.zeros(low.shape, tl.int32)
-    for tile in tl.range(TILES, num_stages=STAGES):
+    for tile in range(TILES):
         z = load(rows, width, tile, BLOCK)
-        between = (z >= low) & (z < limit)
+        # The padding past the end of a row was never counted, and would not fit.
+        between = (z >= low) & (z < limit) & (z > -INF)
         flags = between.to(tl.int32)
         tl.store(spare + (count + tl.cumsum(flags, 1) - 1), z, between)
         count += tl.sum(flags, 1, keep_dims=True)
