@@ -1,6 +1,5 @@
 """Weights and priors for test data that differs from the calibration data."""
 
-from functools import partial
 from typing import Any, Self, final
 
 import numpy as np
@@ -17,7 +16,6 @@ from cp_base.routes.formulas import BAD_LOGITS
 from cp_base.scores import THR
 
 _FOLDS = 3
-_INVERSE_PENALTIES = [10.0**power for power in range(-5, 3)]
 _LARGEST_LOG_RATIO = 50.0
 
 
@@ -45,6 +43,9 @@ class DensityRatio(Component):
 
     def fit(self, source: Any, target: Any) -> Self:
         """Fit on unlabelled features of each population, ``(n, d)`` and ``(m, d)``."""
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.model_selection import GridSearchCV, StratifiedKFold
+
         source, target = as_features(source, "source"), as_features(target, "target")
         if source.shape[1] != target.shape[1]:
             raise ValueError(f"source has {source.shape[1]} features, target {target.shape[1]}")
@@ -53,8 +54,14 @@ class DensityRatio(Component):
         x = torch.cat([source.detach().cpu().double(), target.detach().cpu().double()])
         centre, spread = x.mean(0), x.std(0)
         spread = torch.where(spread > 1e-12 * centre.abs(), spread, torch.inf)
+        search = GridSearchCV(
+            LogisticRegression(class_weight="balanced", max_iter=1000),
+            {"C": [10.0**power for power in range(-5, 3)]},
+            scoring=_balanced_log_likelihood,
+            cv=StratifiedKFold(_FOLDS, shuffle=True, random_state=0),
+        )
         is_target = (torch.arange(len(x)) >= len(source)).numpy()
-        best = _cross_validated(((x - centre) / spread).numpy(), is_target)
+        best = search.fit(((x - centre) / spread).numpy(), is_target).best_estimator_
         slope = torch.from_numpy(best.coef_[0]) / spread
         self.slope, self.intercept = slope, torch.from_numpy(best.intercept_) - slope @ centre
         return self
@@ -72,24 +79,8 @@ class DensityRatio(Component):
         return odds.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO).exp()
 
 
-def _cross_validated(x: Any, is_target: Any) -> Any:
-    """The logistic regression of the penalty that does best on held-out folds."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import StratifiedKFold
-
-    likelihoods = dict.fromkeys(_INVERSE_PENALTIES, 0.0)
-    fresh = partial(LogisticRegression, class_weight="balanced", max_iter=1000)
-    for train, held in StratifiedKFold(_FOLDS, shuffle=True, random_state=0).split(x, is_target):
-        training, testing = (x[train], is_target[train]), (x[held], is_target[held])
-        # Each fit starts from the last, which for the weaker penalties is all but the answer.
-        classifier = fresh(warm_start=True)
-        for inverse in likelihoods:
-            classifier.set_params(C=inverse).fit(*training)
-            likelihoods[inverse] += _balanced_log_likelihood(classifier, *testing)
-    return fresh(C=max(likelihoods, key=likelihoods.__getitem__)).fit(x, is_target)
-
-
 def _balanced_log_likelihood(classifier: Any, x: Any, is_target: Any) -> float:
+    # In torch, this would set its threads against those of the fit.
     odds = classifier.decision_function(x)
     return -sum(
         float(np.logaddexp(0, side).mean()) for side in (-odds[is_target], odds[~is_target])
