@@ -2,7 +2,6 @@
 
 from typing import Any, Self, final
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +10,11 @@ from cp_base.component import Component
 from cp_base.errors import require
 from cp_base.inputs import as_count, as_positive, as_tensor, require_same_length, widened
 from cp_base.labels import as_classes, encode_labels, require_known
+from cp_base.logistic import FOLDS, fit_logistic
 from cp_base.neighbours import as_features
 from cp_base.routes.formulas import BAD_LOGITS
 from cp_base.scores import THR
 
-_FOLDS = 3
 _LARGEST_LOG_RATIO = 50.0
 
 
@@ -43,27 +42,16 @@ class DensityRatio(Component):
 
     def fit(self, source: Any, target: Any) -> Self:
         """Fit on unlabelled features of each population, ``(n, d)`` and ``(m, d)``."""
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.model_selection import GridSearchCV, StratifiedKFold
-
         source, target = as_features(source, "source"), as_features(target, "target")
         if source.shape[1] != target.shape[1]:
             raise ValueError(f"source has {source.shape[1]} features, target {target.shape[1]}")
-        if min(len(source), len(target)) < _FOLDS:
-            raise ValueError(f"source and target need at least {_FOLDS} rows each")
+        if min(len(source), len(target)) < FOLDS:
+            raise ValueError(f"source and target need at least {FOLDS} rows each")
         x = torch.cat([source.detach().cpu().double(), target.detach().cpu().double()])
         centre, spread = x.mean(0), x.std(0)
         spread = torch.where(spread > 1e-12 * centre.abs(), spread, torch.inf)
-        search = GridSearchCV(
-            LogisticRegression(class_weight="balanced", max_iter=1000),
-            {"C": [10.0**power for power in range(-5, 3)]},
-            scoring=_balanced_log_likelihood,
-            cv=StratifiedKFold(_FOLDS, shuffle=True, random_state=0),
-        )
-        is_target = (torch.arange(len(x)) >= len(source)).numpy()
-        best = search.fit(((x - centre) / spread).numpy(), is_target).best_estimator_
-        slope = torch.from_numpy(best.coef_[0]) / spread
-        self.slope, self.intercept = slope, torch.from_numpy(best.intercept_) - slope @ centre
+        slope, intercept = fit_logistic((x - centre) / spread, torch.arange(len(x)) >= len(source))
+        self.slope, self.intercept = slope / spread, intercept - (slope / spread) @ centre
         return self
 
     def forward(self, features: Any) -> Tensor:
@@ -77,14 +65,6 @@ class DensityRatio(Component):
             )
         odds = x @ self.slope.to(x.device) + self.intercept.to(x.device)
         return odds.clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO).exp()
-
-
-def _balanced_log_likelihood(classifier: Any, x: Any, is_target: Any) -> float:
-    # In torch, this would set its threads against those of the fit.
-    odds = classifier.decision_function(x)
-    return -sum(
-        float(np.logaddexp(0, side).mean()) for side in (-odds[is_target], odds[~is_target])
-    )
 
 
 def decay_weights(rows: int, *, half_life: float) -> Tensor:
@@ -144,9 +124,8 @@ def _predicted(outputs: Any) -> tuple[Tensor, int]:
     score, outputs = THR(), as_tensor(outputs, "outputs")
     if outputs.shape[1:].numel() == 1 and score.doubt(outputs.flatten()):
         score = THR(probabilities=True)
-    outputs = score.prepare(outputs)
-    require(score.valid(outputs), BAD_LOGITS)
-    outputs = widened(outputs.detach())
-    # NumPy's argmax is vectorised, and torch's is not.
+    outputs = widened(score.prepare(outputs).detach())
+    # NumPy's argmax is vectorised, and torch's is not. Both stop at NaN.
     first = torch.from_numpy(outputs.numpy().argmax(1)) if outputs.is_cpu else outputs.argmax(1)
+    require(outputs.gather(1, first[:, None]).isfinite(), BAD_LOGITS)
     return first.cpu(), outputs.shape[1]
