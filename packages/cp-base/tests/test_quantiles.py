@@ -160,6 +160,14 @@ def test_the_planner_agrees_with_a_simulation():
         rows_needed(0.1, tolerance=1e-9)
 
 
+@pytest.mark.parametrize(("rows", "test_rows"), [(9, 1), (9, 3000), (2000, 7), (2000, 3000)])
+def test_the_measured_band_is_the_beta_binomial_interval(rows, test_rows):
+    rank = math.ceil((rows + 1) * 9 / 10)
+    counts = stats.betabinom.interval(0.99, test_rows, rank, rows + 1 - rank)
+    found = coverage_band(rows, 0.1, confidence=0.99, test_rows=test_rows)
+    assert found == tuple(count / test_rows for count in counts)
+
+
 @pytest.mark.parametrize("alpha", [0, 1, -0.1, 90, math.nan, "0.1", [0.1, 0.2]])
 def test_a_bad_level_is_named(alpha):
     with pytest.raises((ValueError, TypeError), match="alpha must be"):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 
 from cp_base import SplitPredictor, arrays, routes
 from cp_base.noise import Noise
@@ -248,3 +250,17 @@ def test_kernels_compile_for_a_gpu(tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stderr
+
+
+@given(st.lists(st.integers(-4, 4) | st.sampled_from([-(2**63), 2**63 - 1])), st.integers(0, 9))
+def test_unique_keys_agree_with_torch_however_far_apart(values, spread):
+    keys = torch.tensor([v * spread if abs(v) < 5 else v for v in values], dtype=torch.int64)
+    found, expected = arrays.unique(keys), keys.unique(return_inverse=True)
+    assert all(map(torch.equal, found, expected))
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (3, 0), (4, 255), (700, 511)])
+def test_flags_are_counted_along_rows_in_either_layout(shape, device):
+    flags = torch.rand(shape, generator=generator(0)).to(device) < 0.999
+    for view in (flags, flags.T, flags[:, ::2]):
+        assert torch.equal(arrays.count_true(view), view.sum(1))

@@ -244,6 +244,14 @@ def test_ordinal_sets_are_ranges(score):
     assert most_runs(nn.Identity()) > 1
 
 
+def test_ordinal_head_has_the_values_and_derivatives_of_its_formula():
+    z = torch.randn(3, 2, 6, generator=generator(0), dtype=torch.float64, requires_grad=True)
+    expected = -torch.cat([z[..., :1], z[..., 1:].abs()], -1).cumsum(-1).abs()
+    assert torch.equal(OrdinalHead()(z), expected)
+    assert torch.autograd.gradcheck(OrdinalHead(), z)
+    assert torch.autograd.gradgradcheck(lambda z: OrdinalHead()(z).log_softmax(-1), z)
+
+
 def test_ordinal_head_needs_a_class_axis():
     with pytest.raises(ValueError, match="shape"):
         OrdinalHead()(torch.zeros(3))

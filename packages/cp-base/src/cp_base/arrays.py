@@ -151,8 +151,20 @@ def search(ordered: Tensor, values: Tensor, *, right: bool = False) -> Tensor:
     return torch.searchsorted(ordered.contiguous(), values.contiguous(), right=right)
 
 
+def total(values: Tensor) -> float:
+    """The sum, which is the quickest pass that NaN or infinity spoils."""
+    values = values.detach() if values.requires_grad else values
+    return (values if values.numel() == 1 else values.sum()).item()
+
+
 def unique(keys: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct keys in ascending order, and each key's place among them."""
+    """The distinct int64 keys in ascending order, and each key's place among them."""
+    if keys.is_cpu and len(keys):
+        lowest, highest = map(int, keys.aminmax())
+        if highest - lowest < len(keys):
+            present = (offsets := keys - lowest).bincount() > 0
+            places = present.cumsum(0) - 1
+            return present.nonzero()[:, 0] + lowest, places.index_select(0, offsets)
     distinct = sort(keys).unique_consecutive()
     return distinct, search(distinct, keys)
 
@@ -161,15 +173,18 @@ def count_true(flags: Tensor) -> Tensor:
     """How many of each row's flags are true."""
     if torch.compiler.is_compiling():
         return flags.sum(1)
-    if flags.is_cpu:
-        ones, least = flags.numpy().view(np.uint8), np.min_scalar_type(flags.shape[1])
-        return torch.from_numpy(np.einsum("ij->i", ones, dtype=least).astype(np.int64))
     # Summing bools would first widen them all to int64; 255 of them fit in a byte.
     small, whole = flags.view(torch.uint8), flags.shape[1] // 255 * 255
-    counts = small[:, whole:].sum(1, dtype=torch.uint8).long()
+    counts = _byte_sums(small[:, whole:]).long()
     if whole:
-        counts += small[:, :whole].unflatten(1, (-1, 255)).sum(2, dtype=torch.uint8).sum(1)
+        counts += _byte_sums(small[:, :whole].unflatten(1, (-1, 255))).sum(1)
     return counts
+
+
+def _byte_sums(values: Tensor) -> Tensor:
+    if values.is_cpu:
+        return torch.from_numpy(np.einsum("...i->...", values.numpy()))
+    return values.sum(-1, dtype=torch.uint8)
 
 
 def ranks_of(values: Tensor, columns: Tensor) -> Tensor:

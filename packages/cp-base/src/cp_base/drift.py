@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cp_base import arrays
 from cp_base.errors import require
-from cp_base.inputs import as_column, as_floats
+from cp_base.inputs import as_column, as_floats, with_rows
 from cp_base.noise import Noise
 from cp_base.quantiles import as_level
 from cp_base.saving import Saveable
@@ -135,6 +135,6 @@ def _run_lengths(total: int) -> list[int]:
 
 
 def _as_scores(scores: Any) -> Tensor:
-    values = as_column(torch.atleast_1d(as_floats(scores, "scores")), "scores")
+    values = as_column(with_rows(as_floats(scores, "scores")), "scores")
     require(~values.isnan(), "scores hold NaN")
     return values.detach().cpu().double()

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cp_base.arrays import total
 from cp_base.errors import RowError, require
 
 
@@ -77,14 +78,18 @@ def as_finite(values: Any, name: str) -> Tensor:
 
 def require_finite(values: Tensor, name: str) -> None:
     """Refuse NaN and infinity."""
-    # A sum is the quickest pass that any bad value spoils.
-    if not torch.compiler.is_compiling() and not math.isfinite(values.detach().sum()):
-        require(torch.atleast_1d(values).isfinite(), f"{name} must be finite, got NaN or infinity")
+    if not torch.compiler.is_compiling() and not math.isfinite(total(values)):
+        require(with_rows(values).isfinite(), f"{name} must be finite, got NaN or infinity")
 
 
 def squeezed(values: Tensor) -> Tensor:
     """``(n, 1)`` as ``(n,)``; other shapes as they are."""
     return values[:, 0] if values.ndim == 2 and values.shape[1] == 1 else values
+
+
+def with_rows(values: Tensor) -> Tensor:
+    """One number as ``(1,)``; other shapes as they are."""
+    return values if values.ndim else values[None]
 
 
 def as_column(values: Tensor, name: str) -> Tensor:
@@ -97,7 +102,7 @@ def as_column(values: Tensor, name: str) -> Tensor:
 
 def as_integers(values: Any, name: str) -> Tensor:
     """Whole numbers of any dtype as int64."""
-    tensor: Tensor = torch.atleast_1d(as_tensor(values, name))
+    tensor = with_rows(as_tensor(values, name))
     if tensor.is_floating_point():
         require(~tensor.isnan(), f"{name} hold NaN")
         require(tensor.frac() == 0, f"{name} must be whole numbers, got {{}}", tensor)
@@ -128,7 +133,7 @@ def _hash(name: object) -> int:
 
 def as_weights(values: Any, name: str = "weights") -> Tensor:
     """Finite, non-negative float64 ``(n,)``."""
-    weights = as_column(torch.atleast_1d(as_finite(values, name)), name).detach().double()
+    weights = as_column(with_rows(as_finite(values, name)), name).detach().double()
     require(weights >= 0, f"{name} must not be negative, got {{}}", weights)
     return weights
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from cp_base.arrays import row_blocks
-from cp_base.batches import TARGET_KEYS, Adapt, is_stream
+from cp_base.batches import TARGET_KEYS, Adapt, device_of, is_stream
 from cp_base.distributed import Numbering
 from cp_base.errors import NotCalibratedError, renumbered
-from cp_base.inputs import as_count
+from cp_base.inputs import as_count, squeezed
 from cp_base.labels import IGNORED, as_classes
-from cp_base.models import Model
+from cp_base.models import Model, run_model
 from cp_base.noise import Noise
 from cp_base.quantiles import as_level
 from cp_base.reading import Chunk, Columns, Reader
@@ -179,6 +179,9 @@ class Pipeline(Saveable):
             keyed: Whether anything but the score will draw from the rows' keys.
         """
         given = {name: value for name, value in given.items() if value is not None}
+        if not (given or needed) and self.is_one_batch(x):
+            yield self._checked(self.lone_chunk(x, row_shape), 0, numbering, keyed)
+            return
         reader = Reader(
             *(self.model, self.batch_size, self.adapt, self.progress),
             *(isinstance(self.score, LabelScore), self.classes, self.ignore_index),
@@ -194,6 +197,18 @@ class Pipeline(Saveable):
             rows = self._checked(chunk, seen, numbering, keyed)
             seen += len(rows.keys)
             yield rows
+
+    def is_one_batch(self, x: Any) -> bool:
+        """Whether ``x`` is a tensor that the model takes whole, which needs no reader."""
+        plain = isinstance(x, Tensor) and x.ndim > 0
+        return plain and (self.model is None or x.shape[0] <= self.batch_size)
+
+    def lone_chunk(self, x: Any, row_shape: tuple[int, ...] | None) -> Chunk:
+        """The model's outputs on one batch."""
+        outputs = squeezed(run_model(self.model, x))
+        chunk = Chunk(outputs, {}, 0, device_of(x) or outputs.device)
+        require_shape(chunk, row_shape)
+        return chunk
 
     def scores_of(self, rows: Rows) -> Tensor:
         """The score of each row's target."""

@@ -9,6 +9,7 @@ from cp_base.inputs import as_count
 from cp_base.quantiles import as_level, conformal_rank, fewest_rows
 
 _MOST_ROWS = 10**12
+_NEGLIGIBLE = 1e-13
 
 
 def coverage_band(
@@ -41,14 +42,15 @@ def coverage_band(
         return 1.0, 1.0
     shape, confidence = (rank, rows + 1 - rank), as_level(confidence, "confidence")
     if test_rows is None:
-        low, high = stats.beta(*shape).interval(confidence)
+        low, high = stats.beta.interval(confidence, *shape)
         return float(low), float(high)
-    below = (
-        stats.betabinom(as_count(test_rows, "test_rows"), *shape)
-        .pmf(np.arange(test_rows + 1))
-        .cumsum()
-    )
-    ends = below.searchsorted([(1 - confidence) / 2, (1 + confidence) / 2]) / test_rows
+    # Counts outside this range have no chance that could move an end.
+    tail, test_rows = (1 - confidence) / 2, as_count(test_rows, "test_rows")
+    rare = np.array([_NEGLIGIBLE, 1 - _NEGLIGIBLE])
+    least, most = stats.binom.ppf(rare, test_rows, stats.beta.ppf(rare, *shape))
+    counts = np.arange(least, most + 1)
+    below = stats.betabinom.pmf(counts, test_rows, *shape).cumsum()
+    ends = counts[below[:-1].searchsorted([tail, 1 - tail])] / test_rows
     return float(ends[0]), float(ends[1])
 
 

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor
 
 from cp_base.arrays import Appender, argsort, joined, per_row
-from cp_base.batches import device_of
 from cp_base.distributed import Numbering, lead_of_rank, on_shards
 from cp_base.errors import NotCalibratedError, renumbered
 from cp_base.inputs import squeezed
-from cp_base.models import Model, run_model
-from cp_base.pipeline import Options, Pipeline, Rows, require_shape
+from cp_base.models import Model
+from cp_base.pipeline import Options, Pipeline, Rows
 from cp_base.quantiles import as_level, exact
-from cp_base.reading import Chunk, Columns, Reader
+from cp_base.reading import Columns, Reader
 from cp_base.regions import Region
 from cp_base.report import TALLY_LENGTH, Kept, Metrics, Report, tally
 from cp_base.rules import Calibration, Rule
@@ -103,7 +102,9 @@ class Predictor(Pipeline):
             **context: See the class.
         """
         alpha = self.alpha if alpha is None else as_level(alpha)
-        if torch.compiler.is_compiling() or (not context and self._is_one_batch(x)):
+        rule = self.rule
+        plain = not (context or rule.needs or rule.ranked)
+        if torch.compiler.is_compiling() or (plain and self.is_one_batch(x)):
             return self._predict_batch(x, alpha, context)
         return Region.cat(
             self._each(lambda r: self.for_user(self._region(r, alpha), r), x, None, context)
@@ -294,18 +295,10 @@ class Predictor(Pipeline):
             raise ValueError(f"p-values need one score a row, got {tuple(scores.shape[2:])}")
         return self.rule.tail(scores, rows.columns, strict=strict)
 
-    def _is_one_batch(self, x: Any) -> bool:
-        rule = self.rule
-        plain = isinstance(x, Tensor) and x.ndim > 0 and not (rule.needs or rule.ranked)
-        return plain and (self.model is None or x.shape[0] <= self.batch_size)
-
     def _predict_batch(self, x: Any, alpha: float, context: dict[str, Any]) -> Region:
         """:meth:`predict` with no reading to do, as in serving and in a compiled graph."""
-        row_shape, score = self.row_shape(), self.score
-        raw = squeezed(run_model(self.model, x))
-        chunk = Chunk(raw, context, 0, device_of(x) or raw.device)
-        require_shape(chunk, row_shape)
-        outputs = score.prepare(raw)
+        chunk, score = self.lone_chunk(x, self.row_shape()), self.score
+        outputs = score.prepare(raw := chunk.outputs)
         if compiling := torch.compiler.is_compiling():
             # A graph cannot raise, so a bad row gets the full region.
             valid = score.valid(outputs)

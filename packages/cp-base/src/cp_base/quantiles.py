@@ -103,7 +103,9 @@ def _select(values: NDArray[Any], place: int) -> Any:
     """Partition only the values between two that a sample says lie around ``place``."""
     if len(values) >= _SAMPLED_FROM:
         sample = np.sort(values[::_SAMPLE_STRIDE])
-        around = place // _SAMPLE_STRIDE + np.array([-2, 2]) * math.isqrt(len(sample))
+        centre = place // _SAMPLE_STRIDE
+        deviation = 1 + math.isqrt(centre * max(0, len(sample) - centre) // len(sample))
+        around = centre + np.array([-4, 4]) * deviation
         low, high = sample[around.clip(0, len(sample) - 1)]
         parts, within = [], place
         for rows in arrays.row_blocks(len(values), 4):

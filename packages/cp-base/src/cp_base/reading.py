@@ -10,7 +10,7 @@ from torch import Tensor
 from cp_base import batches
 from cp_base.batches import Adapt, Batch
 from cp_base.errors import renumbered
-from cp_base.inputs import as_keys, as_tensor, as_weights, squeezed
+from cp_base.inputs import as_keys, as_tensor, as_weights, squeezed, with_rows
 from cp_base.labels import Classes, encode_labels
 from cp_base.models import Model, run_model
 
@@ -95,7 +95,7 @@ class Reader:
             return as_keys(values, name, self.group_names if name == "groups" else None)
         if self.labelled:
             return encode_labels(values, self.classes, self.ignore_index)
-        return squeezed(torch.atleast_1d(as_tensor(values, name).detach()))
+        return squeezed(with_rows(as_tensor(values, name).detach()))
 
     def _batches(self, x: Any, stream: bool) -> Iterable[Batch]:
         if stream:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils import _pytree
 
 from cp_base.arrays import count_true, joined
-from cp_base.inputs import as_finite, require_same_length, squeezed
+from cp_base.inputs import as_finite, require_same_length, squeezed, with_rows
 from cp_base.labels import Classes, encode_labels, require_known
 
 
@@ -138,7 +138,7 @@ class Intervals(Region):
 
     def aligned(self, y: Any) -> Tensor:
         """The targets, checked, in the shape of ``lower``."""
-        targets: Tensor = torch.atleast_1d(as_finite(y, "targets")).to(self.lower.device)
+        targets = with_rows(as_finite(y, "targets")).to(self.lower.device)
         if squeezed(targets).shape != squeezed(self.lower).shape:
             raise ValueError(
                 f"targets have shape {tuple(targets.shape)}, intervals {tuple(self.lower.shape)}"

@@ -57,7 +57,9 @@ class Thresholds:
         return [exact(alpha) * share for share in self.shares] if self.shares else [exact(alpha)]
 
     def _worked_out(self, alpha: float) -> list[tuple[Fraction, Tensor]]:
-        return [(level, self.rule.threshold(level)) for level in self._levels(alpha)]
+        levels = self._levels(alpha)
+        found = {level: self.rule.threshold(level) for level in set(levels)}
+        return [(level, found[level]) for level in levels]
 
     def _by_part(self, thresholds: list[Tensor]) -> Tensor:
         if self.shares is None:

@@ -20,7 +20,7 @@ def coverage_by_class(region: Region, y: Any) -> Tensor:
     """The coverage of each class, ``(K,)``; NaN for a class with no rows."""
     sets = _label_sets(region, "Coverage by class")
     labels = sets.columns(y)
-    return _shares(sets.mask.gather(1, labels[:, None]), labels, sets.mask.shape[1])
+    return _shares(sets.mask.gather(1, labels[:, None])[:, 0], labels, sets.mask.shape[1])
 
 
 def coverage_by_group(region: Region, y: Any, groups: Any) -> dict[Hashable, float]:
@@ -97,7 +97,9 @@ def _shares(hits: Tensor, segments: Tensor, count: int) -> Tensor:
     require_same_length(regions=hits, groups=segments)
     if not len(hits):
         raise ValueError("there are no rows to measure")
-    covered, segments = hits.reshape(len(hits), -1).double().mean(1), segments.to(hits.device)
+    covered, segments = hits.view(torch.uint8).double(), segments.to(hits.device)
+    if covered.ndim > 1:
+        covered = covered.flatten(1).mean(1)
     return segments.bincount(covered, count) / segments.bincount(minlength=count)
 
 

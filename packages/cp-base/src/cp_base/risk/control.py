@@ -127,7 +127,7 @@ def pareto_test(tuning_losses: Any, costs: Any, losses: Any, alpha: float, delta
 
 
 def _monotone(losses: Any) -> LossTable:
-    table = as_table(losses)
+    table = as_table(losses, ordered=True)
     if not table.monotone:
         raise ValueError(
             "some row's loss rises from one candidate to the next: order the candidates from the "

@@ -70,6 +70,9 @@ class LossTable(Component):
             losses: ``(b, m)``, from 0 to ``bound``.
             counted: Bool ``(b, m)``, for a risk over only some rows, such as those answered.
         """
+        return self._add_rows(losses, counted, ordered=True)
+
+    def _add_rows(self, losses: Any, counted: Any, *, ordered: bool) -> Self:
         losses = as_tensor(losses, "losses").detach()
         if losses.ndim != 2 or losses.shape[1] != (len(self.sums) or max(losses.shape[1], 1)):
             wanted = len(self.sums) or "candidates"
@@ -88,7 +91,7 @@ class LossTable(Component):
             losses, counts = losses * counted, counted.sum(0)
         elements = (4 * CPU_BLOCK if losses.is_cpu else 128 * CPU_BLOCK) // losses.itemsize
         blocks = [losses[rows] for rows in row_blocks(len(losses), losses.shape[1], elements)]
-        monotone = counted is None and not any(map(_rises, blocks))
+        monotone = ordered and counted is None and not any(map(_rises, blocks))
         sums = torch.zeros(losses.shape[1], dtype=torch.float64, device=losses.device)
         for block in blocks:
             sums += count_true(block.T) if block.dtype == torch.bool else block.double().sum(0)
@@ -124,13 +127,17 @@ def _rises(losses: Tensor) -> bool:
     return later.numel() > 0 and bool(torch.gt(later, earlier, out=torch.empty_like(later)).amax())
 
 
-def as_table(losses: Any) -> LossTable:
-    """A table that has rows, from a table or from losses between 0 and 1."""
+def as_table(losses: Any, *, ordered: bool = False) -> LossTable:
+    """A table that has rows, from a table or from losses between 0 and 1.
+
+    Only if ``ordered`` are losses read a second time, to tell whether they are monotone.
+    """
     if isinstance(losses, LossTable):
         table = losses
     else:
         losses = as_tensor(losses, "losses")
-        table = (LossTable() if losses.is_cpu else LossTable().to(losses.device)).add(losses)
+        table = LossTable() if losses.is_cpu else LossTable().to(losses.device)
+        table._add_rows(losses, None, ordered=ordered)
     if not len(table.sums):
         raise ValueError("the loss table has no rows")
     return table

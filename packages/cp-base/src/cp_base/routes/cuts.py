@@ -18,12 +18,9 @@ def sets(
 ) -> Tensor:
     """Bool ``(n, K)`` from outputs, and one threshold or one a row."""
     n, width = outputs.shape
-    thresholds, draws = threshold.numpy(), u.numpy()
     if n == 1:
-        with np.errstate(all="ignore"):
-            logits = to_logits(outputs).numpy()
-            cut = _cut(formula, logits[0], thresholds[0], draws[0], False)
-        return torch.from_numpy(logits >= cut)
+        return _lone_set(formula, to_logits(outputs).numpy(), threshold.item(), u.item())
+    thresholds, draws = threshold.numpy(), u.numpy()
     mask, head_only = np.empty((n, width), bool), False
 
     def work(rows: slice, logits: N) -> None:
@@ -58,6 +55,11 @@ def sets_by_label(
 
     each_block(work, to_logits, outputs, frugal=False)
     return torch.from_numpy(mask)
+
+
+@np.errstate(all="ignore")
+def _lone_set(formula: Formula, logits: N, q: float, u: float) -> Tensor:
+    return torch.from_numpy(logits >= _cut(formula, logits[0], np.float64(q), u, False))
 
 
 def _cut(formula: Formula, logits: N, q: N, u: N, head_only: bool) -> N:

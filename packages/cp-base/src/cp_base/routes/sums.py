@@ -116,7 +116,7 @@ def _sums(xp: N, formula: Formula, z: N, own: N, room: N = None, flags: N = None
 
     Torch needs ``flags`` of the logits' dtype, since it does not vectorise a comparison into bools.
     """
-    found = {"highest": (highest := z.amax(0) if xp is torch else np.maximum.reduce(z))}
+    found = {"highest": (highest := _highest(z))}
     if formula.reads:
         weights = weigh(z, highest, room)
         found["total"] = _sharp_total(weights) if "top" in formula.reads else weights.sum(0)
@@ -129,6 +129,13 @@ def _sums(xp: N, formula: Formula, z: N, own: N, room: N = None, flags: N = None
         tied = count_flags(lower := xp.less(z, highest, out=flags)) < len(z) - 1
         found["second"] = xp.maximum(xp.amax(xp.multiply(weights, lower, out=weights), 0), tied)
     return found
+
+
+def _highest(logits: N) -> N:
+    if logits.ndim == 1:
+        # An argmax starts in a third of a reduction's time, and finds NaN too.
+        return logits[logits.argmax()]
+    return logits.amax(0) if isinstance(logits, Tensor) else np.maximum.reduce(logits)
 
 
 def _sharp_total(weights: N) -> N:

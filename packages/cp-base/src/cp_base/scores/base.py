@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from cp_base.arrays import by_blocks, per_row
+from cp_base.arrays import by_blocks, per_row, total
 from cp_base.component import Component
 from cp_base.errors import require
 from cp_base.inputs import as_floats, require_finite, squeezed, widened
@@ -119,7 +119,8 @@ class Precomputed(LabelScore):
     def prepare(self, outputs: Tensor) -> Tensor:
         if outputs.ndim != 2:
             raise ValueError(f"a table of scores must be (n, K), got {tuple(outputs.shape)}")
-        require(self.valid(outputs), "the scores hold NaN")
+        if not torch.compiler.is_compiling() and math.isnan(total(outputs)):
+            require(self.valid(outputs), "the scores hold NaN")
         return widened(outputs)
 
     def valid(self, outputs: Tensor) -> Tensor:
@@ -128,6 +129,5 @@ class Precomputed(LabelScore):
 
 def require_scored(scores: Tensor, score: Score) -> None:
     """Refuse a score of NaN, which would count as a miss."""
-    # A sum is the quickest pass that NaN spoils.
-    if not torch.compiler.is_compiling() and math.isnan(scores.detach().sum()):
+    if not torch.compiler.is_compiling() and math.isnan(total(scores)):
         require(~scores.isnan(), f"{type(score).__name__} gave a score of NaN")

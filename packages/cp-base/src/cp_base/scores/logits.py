@@ -7,7 +7,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
-from cp_base.arrays import by_blocks, on_numpy
+from cp_base.arrays import by_blocks, on_numpy, total
 from cp_base.errors import require
 from cp_base.inputs import as_positive, squeezed, widened
 from cp_base.regions import LabelSets
@@ -62,7 +62,8 @@ class LogitScore(LabelScore):
 
     def checked_logits(self, outputs: Tensor) -> Tensor:
         """:meth:`logits`, refusing rows that cannot be scored."""
-        require(self.valid(outputs), BAD_LOGITS)
+        if self.probabilities or torch.compiler.is_compiling() or not math.isfinite(total(outputs)):
+            require(self.valid(outputs), BAD_LOGITS)
         return self.logits(outputs)
 
     def prepare(self, outputs: Tensor) -> Tensor:

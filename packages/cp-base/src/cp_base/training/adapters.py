@@ -96,4 +96,4 @@ class ShrinkingAdapter(Adapter):
             batch_size=max(_BATCH_ROWS, 2 * fewest_rows(self.alpha)),
             seed=0,
         )
-        trainer.fit(*train, validation=held, epochs=self.epochs, steps=steps)
+        trainer.fit(*train, validation=[held], epochs=self.epochs, steps=steps)

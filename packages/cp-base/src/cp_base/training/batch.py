@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from cp_base.arrays import total
 from cp_base.errors import require
 from cp_base.inputs import require_same_length, widened
 from cp_base.labels import encode_labels
@@ -31,7 +32,7 @@ def as_label_score(score: object) -> LabelScore:
 def as_logits(outputs: Any) -> tuple[Tensor, bool]:
     """Outputs as float32 or float64 logits ``(n, K)``, and whether a class may be masked."""
     logits = widened(_PLAIN.prepare(unwrap(outputs)))
-    if not torch.compiler.is_compiling() and math.isfinite(logits.detach().sum()):
+    if not torch.compiler.is_compiling() and math.isfinite(total(logits)):
         return logits, False
     return _PLAIN.checked_logits(logits), True
 

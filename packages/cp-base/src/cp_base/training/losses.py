@@ -148,7 +148,8 @@ class CAdapterLoss(ConformalLoss):
         # Few pairs are close enough to give a gradient, so short rows meet more of the others.
         matches = min(n - 1, math.ceil(_PAIRS_A_ROW / width))
         others = at_labels(table, labels).repeat(2)[1:].unfold(0, matches, 1)[:n]
-        return (others[:, :, None] - table[:, None]).sigmoid_().mean()
+        # Negating before the pairs are made, and dividing after, spares their gradient two passes.
+        return (others[:, :, None] + -table[:, None]).sigmoid_().sum() / (n * matches * width)
 
 
 @final

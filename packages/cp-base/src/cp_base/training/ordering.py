@@ -120,4 +120,8 @@ class OrdinalHead(nn.Module):
         values = as_floats(unwrap(outputs), "outputs")
         if values.ndim < 2:
             raise ValueError(f"outputs must have shape (n, K), got {tuple(values.shape)}")
-        return -torch.cat([values[..., :1], values[..., 1:].abs()], -1).cumsum(-1).abs()
+        # Products with fixed signs have the gradients of abs, in half the passes over memory.
+        signs = torch.copysign(one := values.new_ones(()), values.detach())
+        signs[..., 0] = 1
+        sums = (values * signs).cumsum(-1)
+        return sums * torch.copysign(one, sums.detach()).neg_()

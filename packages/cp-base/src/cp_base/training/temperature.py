@@ -6,7 +6,7 @@ from typing import Any, final
 import torch
 from torch import Tensor, nn
 
-from cp_base.arrays import by_blocks
+from cp_base.arrays import by_blocks, total
 from cp_base.inputs import as_floats
 from cp_base.models import unwrap
 from cp_base.quantiles import conformal_quantile
@@ -37,7 +37,7 @@ class Scaling(Adapter):
         """Logits of the same shape, in float32 or float64."""
         logits = as_floats(unwrap(outputs), "logits")
         scale = (-self.log_temperature.to(logits)).exp()
-        if not torch.compiler.is_compiling() and math.isfinite(logits.detach().sum()):
+        if not torch.compiler.is_compiling() and math.isfinite(total(logits)):
             return logits * scale
         # An infinite logit would make the temperature's gradient NaN.
         infinite = logits.isinf()
