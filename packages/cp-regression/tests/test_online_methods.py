@@ -15,7 +15,7 @@ from cp_dev.contract import Promise, PromiseContract, assert_all_listed, table
 from cp_dev.synthetic import classification, generator
 from cp_regression import ABS, CQR, R2CCP, Clipped, Joint, OneSided, TwoTailed, online
 from cp_regression.online import ACI, PID, AgACI, DtACI, EnbPI, OnlinePredictor
-from cp_regression.online.windows import Lone, Panel
+from cp_regression.online.windows import Brief, Lone, Panel, packed
 
 GAMMAS = (0.002, 0.03, 0.2)
 
@@ -68,18 +68,22 @@ def test_windows_agree_with_sorting(data):
     capacity = data.draw(st.integers(1, 9))
     held = data.draw(st.integers(0, min(capacity, len(scores))))
     panel = Panel(scores[:held], scores[held:], capacity)
+    brief = Brief(packed(scores[:held]), scores[held:], capacity)
     lone = Lone(scores[:held, 1:], scores[held:, 1:], capacity)
     for t in range(held, len(scores)):
         windows = [np.sort(column[~np.isnan(column)][-capacity:]) for column in scores[:t].T]
         for rank in range(-1, capacity + 3):
             expected = [[-math.inf, *w, math.inf][np.clip(rank, 0, len(w) + 1)] for w in windows]
             assert panel.smallest(np.full(2, rank)).tolist() == expected
+            assert brief.smallest(np.full(2, rank)).tolist() == expected
             assert lone.smallest(rank) == expected[1]
         if not np.isnan(scores[t]).any():
             below = [(w < s).sum() for w, s in zip(windows, scores[t], strict=True)]
             assert panel.below_next().tolist() == below
+            assert brief.below_next().tolist() == below
             assert lone.below_next() == below[1]
         panel.settle(lambda state, *_: state, [np.zeros(2)], ())
+        brief.settle(lambda state, *_: state, [np.zeros(2)], ())
         lone.settle(lambda state, *_: state, [0.0], ())
 
 

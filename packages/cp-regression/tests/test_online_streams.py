@@ -75,6 +75,15 @@ def test_backtest_is_the_loop(kind, series, delay):
     assert_same_state(whole, looped)
 
 
+@pytest.mark.parametrize("steps", [1, 3])
+def test_a_long_window_gives_the_same_regions_in_short_calls(kind, steps):
+    x, y = stream(4000)
+    whole, pieces = (kind(ABS(), window=4010, seed=0).calibrate(x[:4000], y[:4000]) for _ in "ab")
+    regions = map(pieces.backtest, x[4000:].split(steps), y[4000:].split(steps))
+    assert_equal(whole.backtest(x[4000:], y[4000:]), Region.cat(list(regions)))
+    assert_same_state(whole, pieces)
+
+
 def test_each_horizon_has_its_own_delay(kind):
     delays = [0, 1, 3]
     whole, looped, x, y = started(kind, 40, 3)

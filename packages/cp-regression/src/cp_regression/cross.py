@@ -15,7 +15,7 @@ from cp_base import Component, Intervals, NotCalibratedError, Report, batches, s
 from cp_base.arrays import joined, sort
 from cp_base.batches import take_rows
 from cp_base.errors import renumbered, warn_too_few
-from cp_base.inputs import as_count, as_finite, as_floats, require_same_length, squeezed
+from cp_base.inputs import as_count, as_finite, as_floats, require_same_length, squeezed, with_rows
 from cp_base.models import Model
 from cp_base.noise import Noise
 from cp_base.quantiles import as_level, conformal_rank, exact, fewest_rows
@@ -98,7 +98,7 @@ class CrossPredictor(Component):
             raise TypeError(f"{type(self).__name__} fits its own models: give it fit=")
         if batches.is_stream(x) and not isinstance(x, list | tuple):
             raise TypeError(f"folds are cut from rows held in memory, not a {type(x).__name__}")
-        targets = squeezed(torch.atleast_1d(as_finite(y, "targets"))).detach()
+        targets = squeezed(with_rows(as_finite(y, "targets"))).detach()
         require_same_length(x=range(batches.count_rows(x)), y=targets)
         held_out = self._held_out(len(targets))
         models: list[Model] = []

@@ -12,7 +12,7 @@ from torch import Tensor
 from cp_base import Intervals, Options, Pipeline
 from cp_base.arrays import joined, per_row, search, sort
 from cp_base.errors import require, warn_too_few
-from cp_base.inputs import as_array, as_finite, as_floats, squeezed
+from cp_base.inputs import as_array, as_finite, as_floats, squeezed, with_rows
 from cp_base.models import Model
 from cp_base.quantiles import as_level, conformal_rank, exact, fewest_rows
 from cp_base.rules.base import too_few
@@ -51,7 +51,7 @@ class Distributions:
                 curve for each, and a first axis of length 1 stands for all rows.
         """
         values = as_floats(y, "y")
-        require(torch.atleast_1d(~values.isnan()), "y holds NaN")
+        require(with_rows(~values.isnan()), "y holds NaN")
         z = self._standardised(values)
         below, through = self._count(z), self._count(z, right=True)
         return (below + per_row(self.u, z) * (through - below + 1)) / (len(self.residuals) + 1)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from cp_base import Component
+from cp_base.arrays import total
 from cp_base.errors import require
-from cp_base.inputs import as_array, as_finite, as_positive, squeezed, widened
+from cp_base.inputs import as_array, as_finite, as_positive, squeezed, widened, with_rows
 from cp_base.quantiles import as_level
 from cp_regression.scores.binned import as_midpoints, require_bins
 
@@ -101,17 +102,18 @@ class R2CCPLoss(Component):
     def forward(self, outputs: Tensor, targets: Any) -> Tensor:
         require_bins(outputs, self.midpoints)
         logits, targets = _paired(outputs, targets, len(self.midpoints))
-        # A masked bin has no mass, and must add nothing to the entropy or its gradient.
-        log_masses = logits.log_softmax(1).clamp(min=torch.finfo(logits.dtype).min / 2**16)
+        log_masses = logits.log_softmax(1)
+        if torch.compiler.is_compiling() or not math.isfinite(total(log_masses)):
+            # A masked bin has no mass, and must add nothing to the entropy or its gradient.
+            log_masses = log_masses.clamp(min=torch.finfo(logits.dtype).min / 2**16)
         distances = (targets - self.midpoints.to(targets)).abs_().pow_(self.p).to(logits.dtype)
-        return torch.sum(log_masses.exp() * distances.add_(log_masses, alpha=self.tau)) / len(
-            logits
-        )
+        costs = distances.add_(log_masses, alpha=self.tau)
+        return torch.sum(log_masses.exp() * costs) / len(logits)
 
 
 def _paired(outputs: Tensor, targets: Any, heads: int) -> tuple[Tensor, Tensor]:
     """Outputs ``(n, ..., heads)`` and targets ``(n, ..., 1)``, which cannot broadcast wrongly."""
-    values = squeezed(torch.atleast_1d(as_finite(targets, "targets"))).detach()
+    values = squeezed(with_rows(as_finite(targets, "targets"))).detach()
     allowed = [(*values.shape, heads), (*values.shape, 1, heads)]
     if tuple(outputs.shape) not in allowed + [tuple(values.shape)] * (heads == 1):
         raise ValueError(

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, final
 
-import torch
 from torch import Tensor
 
 from cp_base import Intervals, Region
 from cp_base.arrays import by_blocks
-from cp_base.inputs import as_column, as_finite, require_same_length
+from cp_base.inputs import as_column, as_finite, require_same_length, with_rows
 from cp_base.regions import exportable
 
 
@@ -23,6 +22,7 @@ class IntervalUnion(Region):
             is not used holds ``(inf, -inf)``.
 
     Example:
+        >>> import torch
         >>> union = IntervalUnion(torch.tensor([[[0.0, 1.0], [4.0, 6.0]]]))
         >>> union.size.item(), union.contains([2.0]).item(), union.upper.item()
         (3.0, False, 6.0)
@@ -34,7 +34,7 @@ class IntervalUnion(Region):
         def holds(pieces: Tensor, targets: Tensor) -> Tensor:
             return ((pieces[..., 0] <= targets) & (targets <= pieces[..., 1])).any(1)
 
-        targets = as_column(torch.atleast_1d(as_finite(y, "targets")), "targets")
+        targets = as_column(with_rows(as_finite(y, "targets")), "targets")
         require_same_length(regions=self.pieces, targets=targets)
         return by_blocks(holds, self.pieces, targets.to(self.pieces.device)[:, None])
 

@@ -5,7 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ from cp_regression.online import feedback
 from cp_regression.online.ledger import Ledger, Steps, as_delays
 from cp_regression.online.track import Recursion, Schedule, Track
 from cp_regression.online.windows import Array
+
+Columns = TypeVar("Columns", Tensor, Array)
 
 _USUAL_WINDOW = 500
 _MISSES_A_WINDOW = 10
@@ -114,7 +116,7 @@ class OnlinePredictor(Pipeline, ABC):
                 Where that leaves a series fewer predictions to answer than ``y`` has steps, as
                 at the start of a stream, its first entries of ``y`` are passed over.
         """
-        waiting, steps = self.outstanding.cpu().numpy(), self.ledger.steps()
+        waiting, steps = self._waiting(), self.ledger.steps()
         targets, absent = feedback.read_targets(self, y, missing)
         most = len(steps.u) if delay is not None else waiting.min()
         if len(targets) > most:
@@ -126,7 +128,7 @@ class OnlinePredictor(Pipeline, ABC):
             outputs = steps.outputs[: len(targets)]
             targets = self.score.prepare_targets(targets.to(outputs.device), outputs)
             spare = waiting if delay is None else waiting - as_delays(delay, waiting.shape)
-            count = np.clip(spare, 0, len(targets))
+            count = np.minimum(np.maximum(spare, 0), len(targets))
             steps = steps.answered(len(steps.u) - waiting, count, targets, absent)
             with self._all_or_nothing():
                 self._advance(steps, None, waiting - count)
@@ -156,7 +158,7 @@ class OnlinePredictor(Pipeline, ABC):
 
     def threshold(self) -> Tensor:
         """The threshold that the next prediction will have, in the shape of a step's scores."""
-        waiting = self.outstanding.cpu().numpy()
+        waiting = self._waiting()
         schedule = Schedule(1, waiting, waiting + 1)
         with self._all_or_nothing(keep=False):
             return self._thresholds(schedule, self._no_scores())[0].squeeze(0)
@@ -183,6 +185,10 @@ class OnlinePredictor(Pipeline, ABC):
                 self._refill(x, y, missing)
         return self
 
+    def _waiting(self) -> Array:
+        self.row_shape()
+        return self.ledger.waiting.numpy(force=True)
+
     def _refill(self, x: Any, y: Any, missing: Any) -> None:
         scores, _, _ = self._held_out(x, y, missing, self.row_shape())
         self.track.refill(scores.reshape(len(scores), -1), self.window)
@@ -195,15 +201,15 @@ class OnlinePredictor(Pipeline, ABC):
     def _regions(self, rows: Rows | None, steps: Steps, schedule: Schedule, scores: Array) -> Any:
         """Follow the schedule, and give the regions of the new ``rows``, if there are any."""
         thresholds = self._thresholds(schedule, scores)
-        return None if rows is None else self.region_of(rows, thresholds[:, 0])
+        return None if rows is None else self.region_of(rows, thresholds.select(1, 0))
 
     def _thresholds(self, schedule: Schedule, scores: Array) -> Tensor:
         """The recursion's answers, ``(steps, answers, *series, *parts)``."""
         answers = self.track.play(self.recursion, schedule, scores, self.window)
-        return self._by_series(torch.from_numpy(answers))
+        return torch.from_numpy(self._by_series(answers))
 
-    def _by_series(self, columns: Tensor) -> Tensor:
-        parts = (len(self._levels),) if self.score.shares else ()
+    def _by_series(self, columns: Columns) -> Columns:
+        parts: tuple[int, ...] = (len(self._levels),) if self.score.shares else ()
         return columns.reshape((*columns.shape[:-1], *self.ledger.waiting.shape, *parts))
 
     def _no_scores(self) -> Array:

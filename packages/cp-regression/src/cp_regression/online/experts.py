@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
+from operator import add
 from typing import Any
 
 from cp_base.inputs import as_array, as_positive
@@ -32,11 +33,12 @@ def reweighted(priors: Sequence[N], gains: Sequence[N], window: Window) -> list[
     """Weights in proportion to ``prior * exp(gain)``, which sum to 1."""
     exp, best = window.maths.exp, reduce(window.maths.maximum, gains)
     weights = [prior * exp(gain - best) for prior, gain in zip(priors, gains, strict=True)]
-    total = sum(weights)
+    # The built-in sum rounds floats and arrays differently.
+    total = reduce(add, weights)
     return [weight / total for weight in weights]
 
 
 def blend(values: Sequence[N], weights: Sequence[N]) -> N:
     """The weighted mean. That of equal values is exactly their value, so ties stay covered."""
     first = values[0]
-    return first + sum([w * (value - first) for value, w in zip(values, weights, strict=True)])
+    return first + reduce(add, [w * (v - first) for v, w in zip(values, weights, strict=True)])

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from cp_base import Pipeline
-from cp_base.arrays import per_row, row_blocks
-from cp_base.errors import require
+from cp_base.arrays import row_blocks
 from cp_base.inputs import as_array, squeezed
 from cp_base.pipeline import Rows
 from cp_base.reading import Reader
 from cp_base.scores import LabelScore
+from cp_base.scores.base import require_scored
 from cp_regression.online.ledger import Steps, as_missing
 from cp_regression.online.windows import Array
 from cp_regression.scores import Clipped
@@ -60,14 +60,15 @@ def read_targets(pipeline: Pipeline, y: Any, missing: Any) -> tuple[Tensor, Tens
 
 def scores_of(pipeline: Pipeline, steps: Steps) -> Array:
     """The scores ``(time, ...)``, with NaN for any that needs a missing target."""
-    score, missing = pipeline.score, steps.missing
-    scores: Tensor = score.forward(steps.outputs, steps.targets, steps.u)
-    if missing.ndim > scores.ndim - bool(score.shares):
-        missing = missing.flatten(1).any(1)
-    require(~scores.isnan(), f"{type(score).__name__} gave a score of NaN")
+    score, missing = pipeline.score, steps.missing.numpy(force=True)
+    found = score.forward(steps.outputs, steps.targets, steps.u)
+    require_scored(found, score)
     # A threshold of -inf is the empty region, which must miss a score of -inf too.
-    scores = scores.clamp(min=-sys.float_info.max)
-    return scores.masked_fill_(per_row(missing, scores), torch.nan).numpy(force=True)
+    scores: Array = np.maximum(found.numpy(force=True), -sys.float_info.max)
+    if missing.ndim > scores.ndim - bool(score.shares):
+        missing = np.logical_or.reduce(missing, tuple(range(1, missing.ndim)))
+    scores[missing] = np.nan
+    return scores
 
 
 def _with_stand_ins(pipeline: Pipeline, y: Any, missing: Any) -> tuple[Any, Array | None]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, final
 
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor
 
 from cp_base import Component
-from cp_regression.online.windows import Array, Lone, N, Panel, Window, slid
+from cp_regression.online.windows import MOST_LONE, Array, Brief, Lone, N, Panel, Window, slid
 
-# Up to this many series, a loop of floats for each beats NumPy's fixed cost for a step.
-_MOST_LONE = 24
 # A panel's counts then stay in the cache.
 _MOST_IN_PANEL = 1024
 _PANEL_STEPS = 512
+# For this few steps, sorting again costs less than setting up a panel or several lists of floats.
+_BRIEF_STEPS, _BRIEF_SERIES, _BRIEF_WINDOW = 4, 2, 3000
 
 
 class Recursion(ABC):
@@ -97,7 +98,7 @@ class Track(Component):
         """Begin afresh, with ``alphas`` ``(columns,)`` and a window of the last ``scores``."""
         self.refill(scores, capacity)
         recent, states = self.recent.numpy(), []
-        for kind, columns in _lanes(recursion, np.arange(len(alphas))):
+        for kind, columns in _lanes(recursion, np.arange(len(alphas)), 1, len(recent)):
             window = kind(recent[:, columns], recent[:0, columns], capacity)
             with np.errstate(invalid="ignore"):
                 state = recursion.start(_numbers(kind, alphas[None, columns])[0], window)
@@ -136,11 +137,11 @@ class Track(Component):
         ends: list[tuple[Array, list[Array]]] = []
         for group, waiting, lag in schedule.groups(width):
             first, due = len(records) - waiting, max(0, waiting + steps - lag)
-            for kind, columns in _lanes(recursion, group):
-                held = records[first:].take(columns, -1) if waiting else ()
-                lane = _Lane(kind, state.take(columns, 1), recent.take(columns, 1), held, capacity)
-                arriving = scores[first : first + due].take(columns, 1)
-                answers[..., columns] = lane.run(recursion, given.take(columns, 2), arriving, lag)
+            held, arriving = records[first:], scores[first : first + due]
+            for kind, columns in _lanes(recursion, group, max(steps, due), len(recent)):
+                own = partial(_columns_of, columns=columns, width=width)
+                lane = _Lane(kind, own(state), own(recent), own(held) if waiting else (), capacity)
+                answers[..., columns] = lane.run(recursion, own(given), own(arriving), lag)
                 ends.append((columns, lane.tables()))
         self.state, self.recent, self.records = (
             _side_by_side([(columns, tables[part]) for columns, tables in ends], width)
@@ -149,7 +150,7 @@ class Track(Component):
         return answers
 
 
-Kind = type[Lone] | type[Panel]
+Kind = type[Lone] | type[Panel] | type[Brief]
 
 
 class _Lane:
@@ -169,10 +170,8 @@ class _Lane:
             due = max(0, len(self.waiting) + len(block) - lag)
             arriving, scores = scores[:due], scores[due:]
             window = self.kind(self.recent, arriving, self.capacity)
-            # Arithmetic on infinities gives NaN only where a recursion then discards it.
-            with np.errstate(invalid="ignore"):
-                found = self._steps(recursion, window, _numbers(self.kind, block), lag)
-            answers[start : start + size] = np.reshape(found, (len(block), *answers.shape[1:]))
+            found = self._steps(recursion, window, _numbers(self.kind, block), lag)
+            answers[start : start + size] = np.array(found).reshape(-1, *answers.shape[1:])
             if due:
                 self.recent = slid(self.recent, arriving, self.capacity)
         return answers
@@ -183,6 +182,8 @@ class _Lane:
         width, fields = self.recent.shape[1], len(self.waiting[0]) if self.waiting else 0
         return [state.reshape(-1, width), self.recent, records.reshape(len(records), fields, width)]
 
+    # Arithmetic on infinities gives NaN only where a recursion then discards it.
+    @np.errstate(invalid="ignore")
     def _steps(self, recursion: Recursion, window: Window, givens: list[N], lag: int) -> list[N]:
         issue, learn, settle = recursion.issue, recursion.learn, window.settle
         state, waiting, count = self.state, self.waiting, recursion.answers
@@ -198,8 +199,15 @@ class _Lane:
         return answers
 
 
-def _lanes(recursion: Recursion, columns: Array) -> list[tuple[Kind, Array]]:
-    if recursion.lone or len(columns) <= _MOST_LONE:
+def _columns_of(table: Array, columns: Array, width: int) -> Array:
+    return table if len(columns) == width else table.take(columns, -1)
+
+
+def _lanes(recursion: Recursion, columns: Array, steps: int, held: int) -> list[tuple[Kind, Array]]:
+    large = len(columns) >= _BRIEF_SERIES or held >= _BRIEF_WINDOW
+    if large and steps <= _BRIEF_STEPS and not recursion.lone:
+        return [(Brief, columns)]
+    if recursion.lone or len(columns) <= MOST_LONE:
         return [(Lone, column) for column in columns[:, None]]
     return [(Panel, part) for part in np.array_split(columns, -(-len(columns) // _MOST_IN_PANEL))]
 

@@ -1,8 +1,9 @@
-"""Sliding windows of scores that give order statistics without being sorted again.
+"""Sliding windows of scores that give order statistics.
 
-A :class:`Lone` window holds one series in Python floats, and a :class:`Panel` holds many in
-arrays. Both take tables of ``(time, series)`` in which NaN stands for no score, and both know
-from the start which scores will arrive.
+Over many steps, neither a :class:`Lone` window of one series in Python floats nor a :class:`Panel`
+of many in arrays is sorted again. A :class:`Brief` one is, and costs nothing to set up. All take
+tables of ``(time, series)`` in which NaN stands for no score, and know from the start which scores
+will arrive.
 """
 
 import math
@@ -12,7 +13,7 @@ from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any, ClassVar, final
+from typing import Any, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,9 @@ N = Any
 """A float for one series, or an array with an entry for each of several."""
 Array = NDArray[Any]
 Learn = Callable[[Sequence[N], Sequence[N], N, "Window"], Sequence[N]]
+
+MOST_LONE = 24
+"""Up to this many series, a loop of floats for each beats NumPy's fixed cost for a step."""
 
 # A level that meets a rank exactly, as 0.1 does with 19 scores, must not round past it.
 _RANK_SLACK = 1e-9
@@ -35,7 +39,7 @@ class Window(ABC):
     """
 
     count: N
-    maths: ClassVar[Any]
+    maths: Any
 
     def threshold(self, level: N) -> N:
         """The conformal quantile: +inf for a level of 0 or less, and -inf for 1 or more."""
@@ -113,7 +117,7 @@ class Panel(Window):
     A step costs the side of the square, which is about the root of the window's length.
     """
 
-    maths: ClassVar[Any] = np
+    maths = np
 
     def __init__(self, recent: Array, upcoming: Array, capacity: int) -> None:
         side = math.isqrt(len(recent) + len(upcoming)) + 1
@@ -148,7 +152,7 @@ class Panel(Window):
         within = self._within.take(bucket, 0)
         wanted += within[:, -1] - self._through.take(bucket)
         found = self._ordered.take(bucket * self._side + (within >= wanted[:, None]).argmax(1))
-        return np.where(rank > self.count, np.inf, np.where(rank > 0, found, -np.inf))
+        return _bounded(found, rank, self.count)
 
     def below_next(self) -> Array:
         place = self._first_tied.take(self._first_bucket * self._side + self._next_place())
@@ -159,15 +163,13 @@ class Panel(Window):
         return below
 
     def settle(self, learn: Learn, state: Sequence[N], record: Sequence[N]) -> Sequence[N]:
-        scores = next(self._upcoming)
-        seen = ~np.isnan(scores)
-        learnt = learn(state, record, scores, self)
+        state, seen = _learnt(learn, state, record, next(self._upcoming), self)
         leaving = seen & (self.count == self._capacity)
         self._mark(self._next_place(), seen, operator.iadd)
         self._mark(self._place.take(self._oldest), leaving, operator.isub)
         self._oldest += leaving
         self.count = self.count + (seen ^ leaving)
-        return learnt if seen.all() else list(np.where(seen, learnt, state))
+        return state
 
     @cached_property
     def _first_tied(self) -> Array:
@@ -189,6 +191,63 @@ class Panel(Window):
         self._within[bucket] = apply(self._within.take(bucket, 0), change)
 
 
+@final
+class Brief(Window):
+    """Any number of series for a few steps, as in a live stream. It sorts only when asked."""
+
+    # NumPy's last digit can differ from Python's, and a live stream must equal its backtest.
+    _as_lone = SimpleNamespace(
+        **{name: getattr(np, name) for name in vars(Lone.maths)}
+        | {name: np.vectorize(getattr(math, name), [float]) for name in ("exp", "tan")}
+    )
+
+    def __init__(self, recent: Array, upcoming: Array, capacity: int) -> None:
+        self.maths = self._as_lone if recent.shape[1] <= MOST_LONE else np
+        self._table, self._upcoming, self._capacity = recent, upcoming, capacity
+        self._ordered: Array | None = None
+        self._unslid = 0
+        self.count = np.full(recent.shape[1], len(recent))
+        # A series' gaps all come before its scores.
+        if np.isnan(recent[:1]).any():
+            self.count -= np.count_nonzero(np.isnan(recent), axis=0)
+
+    def smallest(self, rank: Array) -> Array:
+        if self._ordered is None:
+            self._ordered = self._held().T.copy()
+            self._ordered.sort()
+        if not self._ordered.size:
+            return np.where(rank > self.count, np.inf, -np.inf)
+        places = np.maximum(np.minimum(rank, self.count), 1).astype(np.int64) - 1
+        return _bounded(self._ordered[np.arange(len(places)), places], rank, self.count)
+
+    def below_next(self) -> Array:
+        return np.asarray(np.count_nonzero(self._held() < self._upcoming[self._unslid], axis=0))
+
+    def settle(self, learn: Learn, state: Sequence[N], record: Sequence[N]) -> Sequence[N]:
+        state, seen = _learnt(learn, state, record, self._upcoming[self._unslid], self)
+        self.count = np.minimum(self.count + seen, self._capacity)
+        self._ordered, self._unslid = None, self._unslid + 1
+        return state
+
+    def _held(self) -> Array:
+        if self._unslid:
+            arrived, self._upcoming = np.split(self._upcoming, [self._unslid])
+            self._table, self._unslid = slid(self._table, arrived, self._capacity), 0
+        return self._table
+
+
+def _learnt(
+    learn: Learn, state: Sequence[N], record: Sequence[N], scores: Array, window: Window
+) -> tuple[Sequence[N], Array]:
+    """The state, changed only for the series that have a score, and which those are."""
+    seen, learnt = ~np.isnan(scores), learn(state, record, scores, window)
+    return learnt if seen.all() else list(np.where(seen, learnt, state)), seen
+
+
+def _bounded(found: Array, rank: Array, count: Array) -> Array:
+    return np.where(rank > count, np.inf, np.where(rank > 0, found, -np.inf))
+
+
 def packed(scores: Array) -> Array:
     """The table with each series' NaN moved before its scores, which keep their order."""
     seen = ~np.isnan(scores)
@@ -199,9 +258,9 @@ def packed(scores: Array) -> Array:
 
 def slid(recent: Array, arrived: Array, capacity: int) -> Array:
     """The table of each series' latest ``capacity`` scores, once ``arrived`` are among them."""
-    latest: Array = np.concatenate([recent, arrived])
-    if not np.isnan(latest).any():
-        return latest[-capacity:].copy()
-    latest = packed(latest)[-capacity:]
+    if not (np.isnan(recent[:1]).any() or np.isnan(arrived).any()):
+        older = recent[max(0, len(recent) + len(arrived) - capacity) :]
+        return np.concatenate([older, arrived[-capacity:]])
+    latest = packed(np.concatenate([recent, arrived]))[-capacity:]
     kept: Array = latest[~np.isnan(latest).all(1)]
     return kept

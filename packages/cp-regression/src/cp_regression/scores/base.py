@@ -17,7 +17,7 @@ _ALLOWANCE = 2.0**-49
 _RELATIVE_FLOOR = 2.0**-38
 # For an edge at zero: far below any unit, while scores stay far from overflow.
 _ABSOLUTE_FLOOR = 2.0**-300
-TEMPORARIES = 8
+TEMPORARIES = 6
 """The room that a score takes in the cache for each target, counted in float32 numbers."""
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cp_base.arrays import by_blocks, search
 from cp_base.errors import require
-from cp_base.inputs import as_column, as_finite
+from cp_base.inputs import as_column, as_finite, with_rows
 from cp_base.scores import THR, Score
 from cp_regression.regions import IntervalUnion
 
@@ -108,7 +108,7 @@ class R2CCP(Score):
 
 def as_midpoints(midpoints: Any) -> Tensor:
     """At least two ascending numbers, as a float64 ``(bins,)`` of their own."""
-    values = as_column(torch.atleast_1d(as_finite(midpoints, "midpoints")), "midpoints")
+    values = as_column(with_rows(as_finite(midpoints, "midpoints")), "midpoints")
     if len(values) < 2:
         raise ValueError(f"there must be at least 2 midpoints, got {len(values)}")
     require(F.pad(values.diff() > 0, (1, 0), value=True), "midpoints must rise, got {}", values)

@@ -110,7 +110,7 @@ class CQRFM(ScaledScore):
 def _sorted_heads(outputs: Tensor) -> list[Tensor]:
     """Each head in float64, from the lowest up."""
     # Exchanges between contiguous heads vectorise, and a sort along a short axis does not.
-    heads = [head.contiguous() for head in outputs.unbind(-1)]
+    heads = [head.double().contiguous() for head in outputs.unbind(-1)]
     for i in (0, 1, 0)[: 2 * len(heads) - 3]:
         heads[i : i + 2] = heads[i].minimum(heads[i + 1]), heads[i].maximum(heads[i + 1])
-    return [head.double() for head in heads]
+    return heads

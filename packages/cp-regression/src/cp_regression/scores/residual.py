@@ -54,5 +54,5 @@ class Normalized(ScaledScore):
 
     def band(self, outputs: Tensor) -> Band:
         centre = outputs[..., 0].double()
-        spread = self.least_scale(centre).maximum(outputs[..., 1])
+        spread = self.least_scale(centre).maximum(outputs[..., 1].double())
         return Band(centre, centre, spread, spread)

@@ -10,7 +10,7 @@ from torch import Tensor
 from cp_base import Intervals
 from cp_base.arrays import by_blocks, sort
 from cp_base.errors import require
-from cp_base.inputs import as_choice, as_finite, as_floats, as_tensor, squeezed
+from cp_base.inputs import as_choice, as_finite, as_floats, as_tensor, squeezed, with_rows
 from cp_base.quantiles import as_level, exact
 from cp_regression.scores.base import TEMPORARIES, BandScore, IntervalScore
 
@@ -154,7 +154,7 @@ class Joint(Variant):
         if any(isinstance(part, Joint) for part in score.modules()):
             raise TypeError(f"{score!r} is joint already")
         values = _own(as_finite(scales, "scales"))
-        require(torch.atleast_1d(values > 0), "scales must be above 0")
+        require(with_rows(values > 0), "scales must be above 0")
         self.register_buffer("scales", values)
 
     @classmethod
@@ -181,8 +181,10 @@ class Joint(Variant):
         scales, axes = self._scales(outputs), tuple(range(1, targets.ndim))
 
         def largest(outputs: Tensor, targets: Tensor, u: Tensor) -> Tensor:
-            scaled = self.score.forward(outputs, targets, u) / scales
-            return scaled.amax(axes) if axes else scaled
+            scores = self.score.forward(outputs, targets, u)
+            if not axes:
+                return scores / scales
+            return (scores / scales).amax(axes) if self.scales.ndim else scores.amax(axes) / scales
 
         return by_blocks(
             largest, outputs, targets, u, width=TEMPORARIES * targets.shape[1:].numel()
