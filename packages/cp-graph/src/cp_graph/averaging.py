@@ -21,14 +21,17 @@ def averaging(edges: Tensor, weights: Tensor | None, num_nodes: int) -> Tensor:
     keys = torch.cat([packed(edges), packed(lonely.expand(2, -1))])
     if weights is None:
         keys = arrays.sort(keys).unique_consecutive()
-        values = keys.new_ones(len(keys), dtype=torch.float64)
+        values = None
     else:
         order = arrays.argsort(keys)
         keys, entries = keys[order].unique_consecutive(return_inverse=True)
         values = entries.bincount(torch.cat([weights, weights.new_ones(len(lonely))])[order])
     targets = keys >> NODE_BITS
-    values /= targets.bincount(values)[targets]
-    starts = torch.cat([targets.new_zeros(1), targets.bincount().cumsum(0)])
+    starts = arrays.search(targets, torch.arange(num_nodes + 1, device=keys.device))
+    if values is None:
+        values = starts.diff().double().reciprocal_().index_select(0, targets)
+    else:
+        values /= targets.bincount(values).index_select(0, targets)
     sources = keys.bitwise_and_((1 << NODE_BITS) - 1)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse (CSR tensor support is in beta|invariant checks)")
@@ -50,6 +53,6 @@ def most_similar(features: Tensor, k: int, candidates: int, seed: int) -> tuple[
     distances, found = nearest(features, features[pool], k + 1, metric="cosine")
     found = pool[found]
     # One more was found than is wanted: the node itself goes, or else the farthest.
-    spare = found == nodes[:, None]
-    spare[:, -1] |= ~spare.any(1)
-    return found[~spare].view(len(nodes), k), 1 - distances[~spare].view(len(nodes), k)
+    past_itself = (found[:, :k] == nodes[:, None]).cumsum(1) > 0
+    found, distances = (t[:, 1:].where(past_itself, t[:, :k]) for t in (found, distances))
+    return found, 1 - distances

@@ -8,7 +8,7 @@ from torch import Tensor
 from cp_base import Region, arrays
 from cp_base.inputs import as_count
 from cp_base.metrics import coverage_by_group
-from cp_graph.graphs import NODE_BITS, Graph, require_within
+from cp_graph.graphs import NODE_BITS, as_edges
 from cp_graph.nodes import naming, nodes_of, select
 
 
@@ -26,8 +26,7 @@ def degree_groups(graph: Any, num_nodes: int) -> Tensor:
         >>> degree_groups([[1, 2, 3, 0], [0, 0, 0, 1]], 4).tolist()
         [2, 1, 0, 0]
     """
-    edges = Graph.of(graph).edge_index
-    require_within(edges, as_count(num_nodes, "num_nodes"))
+    edges = as_edges(getattr(graph, "edge_index", graph), as_count(num_nodes, "num_nodes"))
     # Edges in PyG's usual order, by source, show that none repeats without being sorted again.
     (sources, targets), keys = edges, torch.add(edges[1], edges[0], alpha=1 << NODE_BITS)
     if not (keys[1:] > keys[:-1]).all():
@@ -35,7 +34,8 @@ def degree_groups(graph: Any, num_nodes: int) -> Tensor:
         sources, targets = keys >> NODE_BITS, keys & ((1 << NODE_BITS) - 1)
     degrees = targets.bincount(minlength=num_nodes)
     degrees[targets[sources == targets]] -= 1
-    return (1 << torch.frexp(degrees.double()).exponent.long()) >> 1
+    every = torch.arange(1 + int(degrees.max()), dtype=torch.float64, device=degrees.device)
+    return ((1 << torch.frexp(every).exponent.long()) >> 1).index_select(0, degrees)
 
 
 def coverage_by_degree(

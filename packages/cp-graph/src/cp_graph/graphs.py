@@ -47,12 +47,12 @@ def is_data(x: Any) -> bool:
     return hasattr(x, "edge_index")
 
 
-def as_edges(edge_index: Any) -> Tensor:
+def as_edges(edge_index: Any, num_nodes: int = 1 << NODE_BITS) -> Tensor:
     """Edges as int64 ``(2, E)``, from the nodes of the first row to those of the second."""
     edges = as_integers(edge_index, "edge_index").as_subclass(Tensor)
     if edges.ndim != 2 or len(edges) != 2:
         raise ValueError(f"edge_index must have shape (2, E), got {tuple(edges.shape)}")
-    require_within(edges, 1 << NODE_BITS)
+    require_within(edges, min(num_nodes, 1 << NODE_BITS))
     return edges
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cp_base import Region, RowError
 from cp_base.errors import renumbered
-from cp_base.inputs import as_array, as_column, as_integers, as_tensor
+from cp_base.inputs import as_array, as_column, as_integers, as_tensor, with_rows
 from cp_base.labels import IGNORED
 from cp_base.reading import Reader
 
@@ -36,7 +36,7 @@ def as_nodes(nodes: Any, num_nodes: int) -> Tensor:
     """A mask or indices as int64 indices on the CPU. ``None`` is every node."""
     if nodes is None:
         return torch.arange(num_nodes)
-    chosen = as_column(torch.atleast_1d(as_tensor(nodes, "nodes")), "nodes").cpu()
+    chosen = as_column(with_rows(as_tensor(nodes, "nodes")), "nodes").cpu()
     if chosen.dtype == torch.bool:
         if len(chosen) != num_nodes:
             raise ValueError(f"the mask has {len(chosen)} entries, the graph {num_nodes} nodes")

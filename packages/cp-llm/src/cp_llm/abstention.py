@@ -3,10 +3,9 @@
 from typing import Any, Self, final
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from cp_base.inputs import as_column, as_finite, require_same_length
+from cp_base.inputs import as_column, as_finite, require_same_length, with_rows
 from cp_base.quantiles import as_level
 from cp_base.risk import LossTable, learn_then_test
 from cp_llm.base import Calibrated
@@ -33,6 +32,7 @@ class Abstention(Calibrated):
         delta: The chance that calibration breaks that promise.
 
     Example:
+        >>> import torch
         >>> confidence = torch.linspace(0, 1, 500)
         >>> abstention = Abstention(alpha=0.1).calibrate(confidence, confidence > 0.5)
         >>> abstention.answer([0.2, 0.9])
@@ -83,4 +83,4 @@ class Abstention(Calibrated):
 
 
 def _as_confidence(values: Any) -> Tensor:
-    return as_column(torch.atleast_1d(as_finite(values, "confidence")), "confidence")
+    return as_column(with_rows(as_finite(values, "confidence")), "confidence")

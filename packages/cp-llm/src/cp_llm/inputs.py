@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from cp_base.errors import RowError, require
-from cp_base.inputs import as_finite, as_tensor, require_present, require_same_length
+from cp_base.inputs import as_finite, as_tensor, require_present, require_same_length, with_rows
 
 Floats = NDArray[np.floating[Any]]
 Flags = NDArray[np.bool_]
@@ -25,7 +25,7 @@ def as_doubles(values: Tensor) -> Floats:
 
 def as_flags(values: Any, name: str) -> Tensor:
     """True and false, or 1 and 0, as bool."""
-    flags: Tensor = torch.atleast_1d(as_tensor(values, name))
+    flags = with_rows(as_tensor(values, name))
     if flags.dtype != torch.bool:
         require((flags == 0) | (flags == 1), f"{name} must be true or false, got {{}}", flags)
     return flags.bool()

@@ -18,9 +18,9 @@ from cp_llm.selection import (
     SET_SCORES,
     Selection,
     Thresholds,
-    apply_thresholds,
     require_in_range,
     run,
+    selected,
 )
 from cp_llm.tuning import Rows, tune
 
@@ -151,10 +151,10 @@ class SamplingRule(Calibrated):
         if (given := quality.shape[1]) > (budget := int(self.budget)):
             raise ValueError(f"the guarantee is for {budget} samples a prompt, got {given}")
         scaled = SCALINGS[self.scaling].apply(as_doubles(quality), as_doubles(self.fitted_scaling))
-        kept, drawn, done = apply_thresholds(
-            scaled, similarity, thresholds, set_score=self.set_score
-        )
-        return Selection(*(t.to(quality.device) for t in (kept, drawn, done | (given == budget))))
+        selection = selected(scaled, similarity, thresholds, self.set_score, quality.device)
+        if given == budget:
+            selection.done.fill_(True)
+        return selection
 
     def _conditions(self) -> dict[str, Any]:
         return {"set_score": self.set_score, "scaling": self.scaling}

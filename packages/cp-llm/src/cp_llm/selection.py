@@ -80,12 +80,23 @@ def apply_thresholds(
         ([[True, False, True, False]], [3])
     """
     quality, similarity = as_samples(quality, similarity)
-    qualities = as_doubles(quality)
-    require_in_range(qualities, as_choice(set_score, "set_score", SET_SCORES))
+    name = as_choice(set_score, "set_score", SET_SCORES)
+    return selected(as_doubles(quality), similarity, thresholds, name, quality.device)
+
+
+def selected(
+    quality: Floats,
+    similarity: Tensor,
+    thresholds: Thresholds,
+    set_score: str,
+    device: torch.device,
+) -> Selection:
+    """:func:`apply_thresholds` on checked samples."""
+    require_in_range(quality, set_score)
     candidate = np.array([thresholds], np.float64)
-    kept, going = run(qualities, similarity.numpy(force=True), candidate, set_score)
+    kept, going = run(quality, similarity.numpy(force=True), candidate, set_score)
     parts = kept[:, 0].T.copy(), going[:-1, 0].sum(0), ~going[-1, 0]
-    return Selection(*(torch.from_numpy(part).to(quality.device) for part in parts))
+    return Selection(*(torch.from_numpy(part).to(device) for part in parts))
 
 
 def require_in_range(quality: Floats, set_score: str) -> None:
@@ -109,9 +120,11 @@ def run(
         sample and after the last, ``(k + 1, m, n)``.
     """
     least_quality, most_similarity, stop = candidates.T[:, :, None]
-    steps = list(walk(quality, similarity, least_quality, most_similarity, set_score))
-    accepted = np.stack([accepted for accepted, _ in steps])
-    going = np.stack([np.ones_like(accepted[0]), *(score < stop for _, score in steps)])
+    steps = walk(quality, similarity, least_quality, most_similarity, set_score)
+    going = np.ones((quality.shape[1] + 1, len(candidates), len(quality)), np.bool_)
+    accepted = np.empty_like(going[1:])
+    for j, (accepted[j], score) in enumerate(steps):
+        np.less(score, stop, out=going[j + 1])
     return accepted & going[:-1], going
 
 
@@ -135,12 +148,11 @@ def walk(
     # Prompts go last, so that every operation runs along contiguous memory.
     qualities = np.ascontiguousarray(quality.T)
     shape = np.broadcast_shapes(least_quality.shape, most_similarity.shape, (len(quality),))
-    accepted = np.zeros((len(qualities), *shape), np.bool_)
-    total, started = np.full(shape, rule.empty), np.zeros(shape, np.bool_)
-    for j, term in enumerate(rule.term(qualities)):
-        earlier = np.ascontiguousarray(similarity[:, j, :j].T)
-        close = earlier[(slice(None), *[None] * (len(shape) - 1))] > most_similarity
-        accepted[j] = (qualities[j] >= least_quality) & ~np.logical_or.reduce(close & accepted[:j])
-        total = rule.combine(total, np.where(accepted[j], term, rule.empty))
-        started |= accepted[j]
-        yield accepted[j], np.where(started, total, -np.inf)
+    ahead = (slice(None), *[None] * (len(shape) - 1))
+    accepted, score = np.empty((len(qualities), *shape), np.bool_), np.full(shape, -np.inf)
+    np.greater_equal(qualities[ahead], least_quality, out=accepted)
+    for j, (passed, term) in enumerate(zip(accepted, rule.term(qualities), strict=True)):
+        close = np.greater(similarity[:, j, :j].T[ahead], most_similarity, order="C")
+        passed &= ~np.logical_or.reduce(close & accepted[:j])
+        score = np.where(passed, rule.combine(np.maximum(score, rule.empty), term), score)
+        yield passed, score

@@ -12,8 +12,8 @@ from typing import Any
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
 # The sign and point of a number are not punctuation: -1.5 is neither 1.5 nor 15.
-_PIECE = re.compile(r"(?P<number>(?<!\w)-(?=\.?\d)|(?<![^\W\d])\.(?=\d))|[\W_]")
-_THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_PIECE = re.compile(r"[^\w\s](?P<number>(?<=(?<!\w)-)(?=\.?\d)|(?<=(?<![^\W\d])\.)(?=\d))?|_")
+_THOUSANDS = re.compile(r",(?<=\d,)(?=\d{3}(?!\d))")
 _JOINING, _MEANINGFUL = ".'\u2019", "+#"
 _ARTICLES = ("a", "an", "the")
 _ALIAS_FIELDS = ("value", "aliases", "text")
@@ -100,12 +100,12 @@ def split_sentences(text: str) -> list[str]:
 def _words(text: str) -> tuple[str, ...]:
     folded = unicodedata.normalize("NFKC", text).casefold().replace("\u2212", "-")
     bare = _PIECE.sub(_without_punctuation, _THOUSANDS.sub("", folded))
-    return tuple(_WORD.findall(bare) or folded.split())
+    return tuple((bare.split() if bare.isascii() else _WORD.findall(bare)) or folded.split())
 
 
 def _without_punctuation(piece: re.Match[str]) -> str:
     character = piece[0]
-    if piece["number"] or character in _MEANINGFUL:
+    if piece["number"] is not None or character in _MEANINGFUL:
         return character
     if character in _JOINING:
         return ""
