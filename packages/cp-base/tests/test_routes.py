@@ -1,9 +1,12 @@
 """The tuned routes against the plain one. Without a GPU, Triton's interpreter runs the kernels."""
 
 import math
+import multiprocessing
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +15,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cp_base import SplitPredictor, arrays, routes
+from cp_base import RowError, SplitPredictor, arrays, routes
 from cp_base.noise import Noise
 from cp_base.scores import APS, RAPS, SAPS, THR, TOPK, LabelScore, Margin
 from cp_dev.synthetic import classification, generator
@@ -264,3 +267,41 @@ def test_flags_are_counted_along_rows_in_either_layout(shape, device):
     flags = torch.rand(shape, generator=generator(0)).to(device) < 0.999
     for view in (flags, flags.T, flags[:, ::2]):
         assert torch.equal(arrays.count_true(view), view.sum(1))
+
+
+def test_threads_name_the_first_bad_row_even_if_a_later_one_is_found_first():
+    later_failed = threading.Event()
+
+    def work(rows):
+        if rows.start == 10:
+            later_failed.wait(5)
+        if rows.start >= 10:
+            later_failed.set()
+            raise RowError("bad", 3)
+
+    with pytest.raises(RowError, match="row 13"):
+        arrays.in_threads(work, arrays.row_blocks(100, 1, 10), threads=3)
+
+
+def test_calls_at_once_share_the_threads_and_each_does_every_block():
+    def call(_):
+        done = np.zeros(500, int)
+        arrays.in_threads(lambda rows: np.add.at(done, rows, 1), arrays.row_blocks(500, 1, 7), 4)
+        return done
+
+    with ThreadPoolExecutor(16) as callers:
+        assert (np.stack(list(callers.map(call, range(64)))) == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_has_threads_of_its_own():
+    def meet():
+        both = threading.Barrier(2, timeout=20)
+        arrays.in_threads(lambda rows: both.wait(), arrays.row_blocks(2, 1, 1), threads=2)
+
+    meet()
+    worker = multiprocessing.get_context("fork").Process(target=meet)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0

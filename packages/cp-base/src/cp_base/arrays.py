@@ -1,5 +1,6 @@
 """Sorting and row blocks, at the speed that each device allows."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -10,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cp_base.errors import renumbered
+from cp_base.errors import RowError, renumbered
 
 Parts = TypeVar("Parts", bound=Tensor | tuple[Tensor, ...])
 
@@ -79,18 +80,34 @@ def in_threads(
     work: Callable[[slice], object], blocks: list[slice], threads: int | None = None
 ) -> None:
     """Run NumPy work on blocks of rows, by default on as many threads as torch may use."""
+    waiting, failed = iter(blocks), dict[int, RowError]()
 
-    def numbered(rows: slice) -> None:
-        with renumbered(rows.start):
-            work(rows)
+    def drain() -> None:
+        for rows in waiting:
+            try:
+                with renumbered(rows.start):
+                    work(rows)
+            except RowError as error:
+                failed[rows.start] = error
+            if failed:
+                return
 
     if len(blocks) > 1:
         _keep_freed_memory()
-    if (threads := min(len(blocks), threads or torch.get_num_threads())) <= 1:
-        list(map(numbered, blocks))
-        return
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(numbered, blocks))
+    count = min(len(blocks), threads or torch.get_num_threads())
+    helpers = [_pool(os.getpid()).submit(drain) for _ in range(count - 1)]
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    if failed:
+        raise failed[min(failed)]
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """Threads that outlive a call, as new ones are slow to reach a core. A fork gets its own."""
+    return ThreadPoolExecutor(thread_name_prefix="cp_base")
 
 
 def sort(values: Tensor, dim: int = -1) -> Tensor:

@@ -25,6 +25,7 @@ SHORT_ROW = 32
 _NUMBERS_A_ROW = 12
 # Torch keeps an operation on fewer elements than 2 ** 15 on the calling thread.
 _ONE_THREAD = 32_000
+_FIRST_CACHE = 6000
 _LOG2_E = math.log2(math.e)
 
 
@@ -78,7 +79,7 @@ def each_block(
             # With a buffer longer than a row, NumPy copies whatever it broadcasts along the row.
             np.setbufsize(max(256, min(8192, width // 16 * 16)))
         logits = to_logits(outputs[rows]).numpy()
-        work(rows, np.ascontiguousarray(logits.T) if short else np.ascontiguousarray(logits).T)
+        work(rows, _by_column(logits) if short else np.ascontiguousarray(logits).T)
 
     # Torch sums long rows on threads of its own, which more would only contend with.
     threads, elements = torch.get_num_threads() if short or sorts else 1, CPU_BLOCK
@@ -86,6 +87,17 @@ def each_block(
         # Each block costs some fifty small operations, during which other threads wait.
         elements = min(max(n * width // (4 * threads), CPU_BLOCK), 4 * CPU_BLOCK)
     in_threads(on_logits, row_blocks(n, width + _NUMBERS_A_ROW, elements), threads)
+
+
+def _by_column(logits: N) -> N:
+    """A transposed copy. Each column reads every row, so wider rows go a few at a time."""
+    n, width = logits.shape
+    if width < SHORT_ROW // 3:
+        return np.ascontiguousarray(logits.T)
+    columns = np.empty((width, n), logits.dtype)
+    for rows in row_blocks(n, width, _FIRST_CACHE):
+        columns[:, rows] = logits[rows].T
+    return columns
 
 
 def survey(formula: Formula, logits: N, own: N = None) -> Sums:
