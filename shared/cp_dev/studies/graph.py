@@ -121,6 +121,7 @@ def on_chameleon(splits=40):
 
 def run_at_scale(method, n, edges, classes):
     """Calibrate on half of a generated graph and predict the rest. Prints coverage and peak."""
+    torch.manual_seed(0)
     logits, labels = classification(n, classes)
     edge_index = with_hubs(n, edges)
     predictor = {
