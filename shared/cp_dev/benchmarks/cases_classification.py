@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import cp_base
 from cp_base import SplitPredictor, scores
+from cp_base.arrays import CPU_BLOCK
 from cp_dev import data
 from cp_dev.benchmarks import peers
-from cp_dev.benchmarks.harness import Contest, Job, case
+from cp_dev.benchmarks.harness import FIXED_COST, Contest, Job, case, part
 from cp_dev.benchmarks.peers import Halves
 
 RANK_SCORES = ["APS", "RAPS", "SAPS", "TOPK"]
@@ -42,15 +43,36 @@ def on_logits(name, rows, classes, device, scale, *, others=False, **kind):
     if others and device.type == "cpu":
         contenders["MAPIE"] = partial(peers.mapie, halves, name)
         contenders["crepes"] = partial(peers.crepes, halves, name)
-    return Contest(ours(halves, name), contenders, floor(halves))
+    return Contest(ours(halves, name), contenders, floor(halves), obstacle(halves, name))
+
+
+def obstacle(halves, name):
+    def softmaxes():
+        for block in blocks[0] + blocks[1]:
+            block.softmax(1)
+
+    def with_partition():
+        softmaxes()
+        for block in blocks[1]:
+            np.partition(block.float().numpy(), width * 7 // 8)
+
+    width = halves.x.shape[1]
+    blocks = [x.split(1 + CPU_BLOCK // width) for x in (halves.x, halves.test)]
+    if not halves.x.is_cpu:
+        return None
+    if halves.x.numel() < 100_000:
+        return part(FIXED_COST, ours(halves.head(0), name).run)
+    if name in RANK_SCORES:
+        return part("two softmaxes, and NumPy's partition of each row", with_partition)
+    return part("two softmaxes", softmaxes)
 
 
 def add(name, rows, classes, target, note="", *, grows=False, only=None, **kind):
     title = f"{name}, {rows:,} x {classes:,}{note}"
     gpu_target = target if only else 2
-    case("Scores", title, target=target, gpu_target=gpu_target, only=only, grows=grows)(
-        partial(on_logits, name, rows, classes, **kind)
-    )
+    against = "TorchCP" if name in RANK_SCORES and kind.get("others") and target > 2 else None
+    options = {"gpu_target": gpu_target, "only": only, "grows": grows, "against": against}
+    case("Scores", title, target=target, **options)(partial(on_logits, name, rows, classes, **kind))
 
 
 for name in RANK_SCORES:
@@ -64,6 +86,10 @@ add("THR", 25_000, 1000, 2, ", bfloat16", dtype=torch.bfloat16)
 for rows, classes in [(1_000_000, 2), (1_000_000, 7), (1000, 7), (1000, 100), (100_000, 100)]:
     add("APS", rows, classes, 2, others=True)
     add("THR", rows, classes, 2, others=True)
+# Here the logits fit in the cache, and the peers' temporaries in the heap.
+for rows, classes, target in [(3000, 20, 2), (150_000, 20, 2), (10_000, 300, 2), (1000, 3000, 20)]:
+    add("APS", rows, classes, target)
+    add("THR", rows, classes, 2)
 for rows, classes in [(1000, 21_841), (200, 128_256)]:
     add("APS", rows, classes, 20)
     add("THR", rows, classes, 2)
@@ -142,7 +168,11 @@ def one_row(name, classes, device, scale):
         theirs.calculate_threshold(halves.x, halves.y)
         return Job(lambda: theirs.predict_with_logits(row))
 
-    return Contest(Job(lambda: predictor.predict(row)), {"TorchCP": torchcp})
+    threshold, u = predictor.threshold()[None], row.new_ones(1, dtype=torch.float64)
+    route = part(
+        "the set, without reading input", partial(predictor.score.region, row, threshold, u)
+    )
+    return Contest(Job(lambda: predictor.predict(row)), {"TorchCP": torchcp}, obstacle=route)
 
 
 for name, classes in [("APS", 1000), ("APS", 7), ("THR", 1000)]:
@@ -286,7 +316,8 @@ def mnist(with_model, device, scale):
     inputs = x if with_model else model(x).detach()
     halves = Halves(inputs[2000:6000], y[2000:6000], inputs[6000:], y[6000:])
     if not with_model:
-        return Contest(ours(halves, "APS"), {"TorchCP": partial(peers.torchcp, halves, "APS")})
+        theirs = partial(peers.torchcp, halves, "APS")
+        return Contest(ours(halves, "APS"), {"TorchCP": theirs}, obstacle=obstacle(halves, "APS"))
     batches = [
         list(zip(a.split(256), b.split(256), strict=True)) for a, b in (halves[:2], halves[2:])
     ]
@@ -296,8 +327,8 @@ def mnist(with_model, device, scale):
         halves.describe,
     )
     theirs = partial(peers.torchcp_on_loaders, "APS", model, *batches, halves.describe, device)
-    alone = torch.no_grad()(lambda: [model(x) for part in batches for x, _ in part])
-    return Contest(run, {"TorchCP": theirs}, Job(alone))
+    alone = torch.no_grad()(lambda: [model(x) for half in batches for x, _ in half])
+    return Contest(run, {"TorchCP": theirs}, Job(alone), part("the model", alone))
 
 
 case("Ways in", "MNIST, 4,000 + 4,000, model included")(partial(mnist, True))

@@ -7,7 +7,7 @@ import torch
 from cp_base import Intervals, LabelSets, SplitPredictor, metrics
 from cp_base.scores import APS
 from cp_base.tuning import compare, default_candidates, tune
-from cp_dev.benchmarks import peers
+from cp_dev.benchmarks import harness, peers
 from cp_dev.benchmarks.harness import Contest, Job, case, figure
 from cp_dev.benchmarks.peers import Halves
 
@@ -123,10 +123,14 @@ PLAIN_METRICS = {
 
 def beside_plain_torch(ours, plain, device, scale):
     halves, mask = sets_of(max(200, int(250_000 * scale)), 100, device)
-    theirs = partial(plain, mask, lambda: mask.gather(1, halves.truth[:, None])[:, 0], halves.truth)
+
+    def hits():
+        return mask.gather(1, halves.truth[:, None])[:, 0]
+
     return Contest(
         Job(lambda: ours(LabelSets(mask), halves.truth), figure),
-        {"plain torch": lambda: Job(theirs, figure)},
+        {"plain torch": lambda: Job(partial(plain, mask, hits, halves.truth), figure)},
+        obstacle=harness.part("looking up each label in its set", hits),
     )
 
 

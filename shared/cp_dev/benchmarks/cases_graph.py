@@ -11,11 +11,20 @@ import torch.nn.functional as F
 from torch_geometric.data import Data
 
 from cp_base import LabelSets, Report
+from cp_base.neighbours import nearest
 from cp_base.scores import APS
-from cp_dev.benchmarks.harness import Contest, Job, case
+from cp_dev.benchmarks.harness import Contest, Job, case, part
 from cp_dev.graphs import with_hubs
 from cp_dev.synthetic import classification
-from cp_graph import CFGNN, DAPS, SNAPS, NAPSPredictor, NodePredictor, coverage_by_degree
+from cp_graph import (
+    CFGNN,
+    DAPS,
+    SNAPS,
+    NAPSPredictor,
+    NodePredictor,
+    coverage_by_degree,
+    degree_groups,
+)
 
 SECTION = "Graphs"
 ALPHA, ARXIV = 0.1, 169_343
@@ -26,7 +35,7 @@ class Graph:
 
     def __init__(self, n, classes, device, scale):
         self.n, self.classes = max(200, int(n * scale)), classes
-        self.logits, self.y = (part.to(device) for part in classification(self.n, classes))
+        self.logits, self.y = (column.to(device) for column in classification(self.n, classes))
         pairs = with_hubs(self.n, 7 * self.n).T.unique(dim=0)
         self.edges = pairs[pairs[:, 0] != pairs[:, 1]].T.contiguous().to(device)
         self.data = Data(torch.randn(self.n, 128, device=device), self.edges, y=self.y)
@@ -67,14 +76,21 @@ class Graph:
 
 
 def split(name, n, classes, device, scale):
+    def job(graph):
+        score = {
+            "APS": APS,
+            "DAPS": lambda: DAPS(APS(), graph.edges),
+            "SNAPS": lambda: SNAPS(APS(), graph.edges, graph.data.x),
+        }[name]
+        return graph.ours(lambda: NodePredictor(score()))
+
     graph = Graph(n, classes, device, scale)
-    score = {
-        "APS": APS,
-        "DAPS": lambda: DAPS(APS(), graph.edges),
-        "SNAPS": lambda: SNAPS(APS(), graph.edges, graph.data.x),
-    }[name]
-    ours = graph.ours(lambda: NodePredictor(score()))
-    return Contest(ours, {"TorchCP": partial(graph.torchcp, name)})
+    if name == "SNAPS":
+        search = partial(nearest, graph.data.x, graph.data.x, 21, metric="cosine")
+        obstacle = part("the search: a matrix product and a top 20", search)
+    else:
+        obstacle = part("the same calls on 200 nodes", job(Graph(0, classes, device, 1)).run)
+    return Contest(job(graph), {"TorchCP": partial(graph.torchcp, name)}, obstacle=obstacle)
 
 
 for name, n, classes, target in [
@@ -202,7 +218,11 @@ def by_degree(n, device, scale):
         return f"{len(found)} ranges, the worst at {min(found.values()):.3f}"
 
     ours = Job(lambda: coverage_by_degree(sets, graph.y, graph.edges), describe)
-    return Contest(ours, {"Python loop": lambda: Job(loop, describe)})
+    counting = part(
+        "counting distinct neighbours; the loop counts edges",
+        partial(degree_groups, graph.edges, graph.n),
+    )
+    return Contest(ours, {"Python loop": lambda: Job(loop, describe)}, obstacle=counting)
 
 
 for n, classes in [(3_000, 7), (50_000, 40)]:

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 import cp_regression as cpr
 from cp_base import GroupPredictor, SplitPredictor
 from cp_base.quantiles import order_statistic
-from cp_dev.benchmarks.harness import Contest, Job, case
+from cp_dev.benchmarks import harness
+from cp_dev.benchmarks.harness import FIXED_COST, Contest, Job, case
 
 SECTION = "Regression"
 MIDPOINTS = torch.linspace(-8, 8, 50)
@@ -151,7 +152,20 @@ def split(name, rows, device, scale):
     if name in ("ABS", "Normalized"):
         peers |= on_cpu(device, crepes=partial(crepes, data, name))
     score = cpr.R2CCP(MIDPOINTS) if name == "R2CCP" else getattr(cpr, name)()
-    return Contest(ours(data, score), peers, None if name == "R2CCP" else floor(data))
+    if name == "R2CCP":
+        fixed = harness.part(FIXED_COST, ours(Data(*(c[:20] for c in data)), score).run)
+        return Contest(ours(data, score), peers, obstacle=fixed)
+    return Contest(ours(data, score), peers, floor(data), arithmetic(data, score))
+
+
+def arithmetic(data, score):
+    u = torch.ones_like(data.y)
+
+    def run():
+        scores = score(data.x, data.y, u)
+        return score.region(data.test, order_statistic(scores, len(scores) * 9 // 10)[None], u)
+
+    return harness.part("the float64 arithmetic and one selection, unchecked", run)
 
 
 def floor(data):
@@ -182,7 +196,8 @@ def clipped(device, scale):
     data = Data.of("ABS", 1_000_000, device, scale)
     data = data._replace(y=data.y.clamp(-3, 3), truth=data.truth.clamp(-3, 3))
     peers = on_cpu(device, crepes=partial(crepes, data, "ABS", y_min=-3, y_max=3))
-    return Contest(ours(data, cpr.Clipped(cpr.ABS(), low=-3, high=3)), peers)
+    score = cpr.Clipped(cpr.ABS(), low=-3, high=3)
+    return Contest(ours(data, score), peers, obstacle=arithmetic(data, score))
 
 
 @case(SECTION, "ABS in 1,000 groups, 1,000,000 rows")
@@ -209,7 +224,7 @@ def plain(name, data):
 def beside_plain_torch(name, score, rows, targets, device, scale):
     data = Data.of("ABS", rows, device, scale, targets)
     peers = {"plain torch": lambda: Job(partial(plain, name, data), data.describe)}
-    return Contest(ours(data, score), peers)
+    return Contest(ours(data, score), peers, obstacle=arithmetic(data, score))
 
 
 for name, score, rows, targets in [
@@ -290,7 +305,13 @@ def cross(folds, rows, device, scale):
 
         return Job(theirs, data.describe, count / len(y))
 
-    return Contest(Job(run, data.describe), {"MAPIE": peer})
+    def fits():
+        held = np.array_split(np.arange(len(y)), folds or len(y))
+        others = ((np.delete(x, rows, 0), np.delete(y, rows)) for rows in held)
+        return [LinearRegression().fit(*rest).predict(test) for rest in others]
+
+    models = harness.part("scikit-learn's fits and predictions", fits)
+    return Contest(Job(run, data.describe), {"MAPIE": peer}, obstacle=models)
 
 
 for rows in (1000, 5000, 50_000):
@@ -364,7 +385,13 @@ def training_step(name, rows, device, scale):
 
     plain = {"plain torch": partial(job, head, gaussian)}
     peers = plain if name == "Gaussian" else {"TorchCP": torchcp}
-    return Contest(job(head, loss), peers, job(head, lambda outputs, y: outputs.sum()))
+    layer = job(getattr(head, "linear", head), lambda outputs, y: outputs.sum())
+    if name == "R2CCP":
+        softmax = job(head, lambda outputs, y: outputs.log_softmax(1).exp().sum())
+        obstacle = harness.part("the linear layer and a softmax", softmax.run)
+    else:
+        obstacle = harness.part("the linear layer", layer.run)
+    return Contest(job(head, loss), peers, layer, obstacle)
 
 
 for name in ("pinball", "Gaussian", "R2CCP"):

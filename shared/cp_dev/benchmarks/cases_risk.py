@@ -8,7 +8,7 @@ import torch
 from cp_base import risk, shift
 from cp_base.drift import DriftAlarm
 from cp_base.selection import OutlierDetector, Selector
-from cp_dev.benchmarks.harness import Contest, Job, case, figure
+from cp_dev.benchmarks.harness import Contest, Job, case, figure, part
 from cp_dev.benchmarks.peers import Halves
 
 
@@ -143,13 +143,18 @@ def priors(device, scale):
         return Job(run, figure)
 
     ours = Job(lambda: shift.estimate_priors(*halves[:3])["target_priors"].max(), figure)
-    return Contest(ours, {"scikit-learn": plain})
+    outputs = [column.cpu().numpy() for column in halves[::2]]
+    classifying = part("each row's argmax", lambda: [x.argmax(1) for x in outputs])
+    return Contest(ours, {"scikit-learn": plain}, obstacle=classifying)
 
 
-@case("Risk and drift", "density ratio, 5,000 + 5,000 x 64", only="cpu")
-def density_ratio(device, scale):
-    source, target = torch.randn(2, max(50, int(5000 * scale)), 64, dtype=torch.float64)
+def density_ratio(rows, features, correlated, device, scale):
+    source, target = torch.randn(2, max(50, int(rows * scale)), features, dtype=torch.float64)
     target += 0.1
+    if correlated:
+        # As in embeddings, a few directions hold most of the variance.
+        mixing = torch.randn(features, features).double() / torch.arange(1, features + 1)[:, None]
+        source, target = (source @ mixing).relu(), (target @ mixing).relu()
 
     def plain():
         from sklearn.linear_model import LogisticRegressionCV
@@ -160,3 +165,8 @@ def density_ratio(device, scale):
 
     ours = Job(lambda: shift.DensityRatio().fit(source, target)(source).mean(), figure)
     return Contest(ours, {"scikit-learn": plain})
+
+
+for rows, features, correlated in [(5000, 64, False), (1000, 256, True)]:
+    title = f"density ratio, {rows:,} + {rows:,} x {features}" + ", correlated" * correlated
+    case("Risk and drift", title, only="cpu")(partial(density_ratio, rows, features, correlated))

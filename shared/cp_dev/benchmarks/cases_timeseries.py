@@ -3,15 +3,16 @@
 import contextlib
 import io
 import logging
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from cp_base import Intervals, Region
+from cp_base import Intervals, Region, SplitPredictor
 from cp_base.scores import APS
-from cp_dev.benchmarks.harness import Contest, Job, case
+from cp_dev.benchmarks.harness import Contest, Job, case, part
 from cp_dev.synthetic import classification
 from cp_regression import ABS, ACI, CQR, PID, AgACI, DtACI, EnbPI
 from cp_regression.online.experts import GAMMAS
@@ -139,20 +140,44 @@ one_series(1000, target=20)
 one_series(100_000, target=50, grows=True)
 
 
+def step_by_step(aci, held, test):
+    aci.calibrate(*held)
+    regions = []
+    for x, y in zip(test[0].split(1), test[1].split(1), strict=True):
+        regions.append(aci.predict(x))
+        aci.update(y)
+    return Region.cat(regions)
+
+
 @case(SECTION, "ACI live, predict and update at each of 1,000 steps")
 def live(device, scale):
     held, test = stream(max(2, int(1000 * scale)), device)
-    aci = ACI(ABS(), linear(device))
+    ours = Job(partial(step_by_step, ACI(ABS(), linear(device)), held, test), figures(test[1]))
+    split = SplitPredictor(ABS(), linear(device)).calibrate(*held)
 
-    def run():
-        aci.calibrate(*held)
-        regions = []
+    def without_adapting():
         for x, y in zip(test[0].split(1), test[1].split(1), strict=True):
-            regions.append(aci.predict(x))
-            aci.update(y)
-        return Region.cat(regions)
+            split.predict(x).contains(y)
 
-    return Contest(Job(run, figures(test[1])), aci_peers(held, test))
+    fixed = part("the model, an interval and a check of the target, without ACI", without_adapting)
+    return Contest(ours, aci_peers(held, test), obstacle=fixed)
+
+
+def live_panel(series, device, scale):
+    y = torch.randn(HELD + max(2, int(100 * scale)), series, device=device)
+    held, test = ((torch.zeros_like(steps), steps) for steps in (y[:HELD], y[HELD:]))
+    ours = Job(partial(step_by_step, ACI(ABS()), held, test), figures(test[1]))
+    windows = y[:HELD].T.contiguous().double().numpy(force=True)
+    if series > 100:
+        obstacle = part("sorting the windows", lambda: [np.sort(windows)[0, 0] for _ in test[1]])
+    else:
+        alone = [[column[:, 0] for column in half] for half in (held, test)]
+        obstacle = part("the same calls on one series", partial(step_by_step, ACI(ABS()), *alone))
+    return Contest(ours, {"NumPy loop": partial(plain_job, y, 100)}, obstacle=obstacle)
+
+
+for series in (24, 1000):
+    case(SECTION, f"ACI live, {series:,} series of 100 steps")(partial(live_panel, series))
 
 
 @case(SECTION, "AgACI backtest, 8 step sizes, 10,000 steps", target=10)

@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 CASES = []
+FIXED_COST = "the same calls on a handful of rows"
 # A job this slow is timed once, with no warm-up and no figure for memory.
 _SLOW_SECONDS = 4.0
 _QUICK_SECONDS = 0.5
@@ -43,11 +44,13 @@ class Contest:
     """Our job, and for each peer a function that imports it and returns its job.
 
     A peer that is not installed is left out. ``floor`` only reads the input and writes the output.
+    ``obstacle`` is the :func:`part` of our job that keeps it from its target, if it is missed.
     """
 
     ours: Job
     peers: dict[str, Callable] = field(default_factory=dict)
     floor: Job | None = None
+    obstacle: Job | None = None
 
 
 @dataclass
@@ -59,14 +62,17 @@ class Case:
     build: Callable
     targets: dict[str, float | None]
     grows: bool
+    against: str | None
 
     @property
     def title(self):
         return f"{self.section}: {self.name}"
 
 
-def case(section, name, *, target=2.0, gpu_target=2.0, only=None, grows=False):
+def case(section, name, *, target=2.0, gpu_target=2.0, only=None, grows=False, against=None):
     """Register a builder. The targets are the speed-ups wanted over the fastest peer.
+
+    With ``against`` they are over that peer, and the fastest need only take twice our time.
 
     A case runs on both ``"cpu"`` and ``"cuda"``, or ``only`` on one. One that ``grows`` is also
     run at a tenth of its rows, to show how its time scales.
@@ -74,10 +80,16 @@ def case(section, name, *, target=2.0, gpu_target=2.0, only=None, grows=False):
     targets = {"cpu": target, "cuda": target and gpu_target}
 
     def register(build):
-        CASES.append(Case(section, name, build, {only: targets[only]} if only else targets, grows))
+        wanted = {only: targets[only]} if only else targets
+        CASES.append(Case(section, name, build, wanted, grows, against))
         return build
 
     return register
+
+
+def part(name, run):
+    """A named part of a job, to be timed alone."""
+    return Job(run, lambda result: name)
 
 
 def figure(value):

@@ -22,6 +22,9 @@ def write(results):
     blocks += [
         pages.save_figure("Speed-up over the fastest peer", lambda ax: _chart(ax, judged), (7.5, 6))
     ]
+    for device, cases in judged.items():
+        if missed := [_miss(case) for case in cases if not _is_met(case)]:
+            blocks += [f"## Missed targets, {_DEVICES[device]}", pages.markdown_table(missed)]
     for device, cases in found.items():
         for section, rows in groupby(cases, lambda case: case["section"]):
             table = pages.markdown_table([_row(case) for case in rows])
@@ -45,11 +48,27 @@ def _has_target(case):
 
 
 def _is_met(case):
-    return _speed_up(case) >= case["target"]
+    named = case["peers"].get(case["against"])
+    if named is None:
+        return _speed_up(case) >= case["target"]
+    return named["seconds"] / case["ours"]["seconds"] >= case["target"] and _speed_up(case) >= 2
 
 
-def _speed_up(case):
-    return min(peer["seconds"] for peer in case["peers"].values()) / case["ours"]["seconds"]
+def _speed_up(case, job="ours"):
+    return min(peer["seconds"] for peer in case["peers"].values()) / case[job]["seconds"]
+
+
+def _target(case):
+    return f"{case['target']:.3g}" + (f" over {case['against']}" if case["against"] else "")
+
+
+def _miss(case):
+    row = {"Case": case["name"], "Speed-up": _speed_up(case), "Target": _target(case)}
+    if part := case.get("obstacle"):
+        row["Part timed alone"] = part["figures"]
+        row["Share of ours"] = f"{part['seconds'] / case['ours']['seconds']:.0%}"
+        row["Ceiling"] = _speed_up(case, "obstacle")
+    return row
 
 
 def _cost(measured):
@@ -66,7 +85,7 @@ def _row(case):
     row["Peers"] = "; ".join(f"{name} {_cost(measured)}" for name, measured in peers)
     row["Speed-up"] = _speed_up(case) if peers else ""
     if _has_target(case):
-        row["Target"] = f"{case['target']:.4g}" + ", missed" * (not _is_met(case))
+        row["Target"] = _target(case) + ", missed" * (not _is_met(case))
     if "floor" in case:
         row["Floor"] = _cost(case["floor"] | {"peak": None})
     if "growth" in case:

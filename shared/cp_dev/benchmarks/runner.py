@@ -69,6 +69,8 @@ def run_case(case, device, scale):
             print(f"  {name} failed: {str(error)[:200]}")
     if contest.floor:
         result["floor"] = measure(contest.floor, device)
+    if contest.obstacle:
+        result["obstacle"] = measure(contest.obstacle, device)
     if case.grows:
         tenth = measure(case.build(device, scale / 10).ours, device)
         result["growth"] = result["ours"]["seconds"] / tenth["seconds"]
@@ -101,8 +103,8 @@ def _hardware(device):
 
 def _print(result):
     ours = result["ours"]["seconds"]
-    floor = {"memory floor": result["floor"]} if "floor" in result else {}
-    for name, row in {"ours": result["ours"], **result["peers"], **floor}.items():
+    parts = {name: result[name] for name in ("floor", "obstacle") if name in result}
+    for name, row in {"ours": result["ours"], **result["peers"], **parts}.items():
         peak = "" if row["peak"] is None else f"{row['peak'] / 1e6:,.0f} MB"
         part = f" (from {row['share']:.2g} of the rows)" if row["share"] < 1 else ""
         timing = f"{row['seconds'] * 1e3:12,.3f} ms {row['seconds'] / ours:9,.2f}x {peak:>10}"
