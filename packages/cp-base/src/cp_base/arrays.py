@@ -190,6 +190,9 @@ def count_true(flags: Tensor) -> Tensor:
     """How many of each row's flags are true."""
     if torch.compiler.is_compiling():
         return flags.sum(1)
+    if flags.is_cpu and flags.stride(1) == 1:
+        ones, least = flags.numpy().view(np.uint8), np.min_scalar_type(flags.shape[1])
+        return torch.from_numpy(np.einsum("ij->i", ones, dtype=least).astype(np.int64))
     # Summing bools would first widen them all to int64; 255 of them fit in a byte.
     small, whole = flags.view(torch.uint8), flags.shape[1] // 255 * 255
     counts = _byte_sums(small[:, whole:]).long()

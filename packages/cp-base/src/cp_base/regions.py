@@ -147,7 +147,8 @@ class Intervals(Region):
 
     @property
     def size(self) -> Tensor:
-        return torch.where(self.upper > self.lower, self.upper - self.lower, 0)
+        # Two ends at one infinity differ by NaN.
+        return (self.upper - self.lower).clamp(min=0).nan_to_num(0, posinf=torch.inf)
 
     @property
     def empty(self) -> Tensor:

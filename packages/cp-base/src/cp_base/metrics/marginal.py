@@ -53,9 +53,10 @@ def winkler_score(region: Region, y: Any, alpha: float) -> float:
 
     def scores(lower: Tensor, upper: Tensor, targets: Tensor) -> Tensor:
         part, miss = Intervals(lower, upper), torch.maximum(lower - targets, targets - upper)
-        if (empty := part.empty).any():
-            miss = miss.where(~empty, ((lower + upper) / 2 - targets).abs().nan_to_num(torch.inf))
-        return torch.add(part.size, miss.clamp(min=0), alpha=cost)
+        if (sizes := part.size).numel() and sizes.amin() == 0:
+            midway = ((lower + upper) / 2 - targets).abs().nan_to_num(torch.inf)
+            miss = miss.where(~part.empty, midway)
+        return torch.add(sizes, miss.clamp(min=0), alpha=cost)
 
     width = _TEMPORARIES * targets.shape[1:].numel()
     return _mean(by_blocks(scores, region.lower, region.upper, targets, width=width))
