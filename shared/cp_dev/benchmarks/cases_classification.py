@@ -121,7 +121,8 @@ def prevalence(device, scale):
         own = (halves.x.softmax(1) / priors).gather(1, halves.y[:, None])
         return halves.test.softmax(1) / priors >= own.quantile(0.1)
 
-    return Contest(Job(run, halves.describe), {"plain torch": lambda: Job(plain, halves.describe)})
+    baseline = {"plain torch": lambda: Job(plain, halves.describe)}
+    return Contest(Job(run, halves.describe), baseline, obstacle=obstacle(halves, "PAS"))
 
 
 @case(

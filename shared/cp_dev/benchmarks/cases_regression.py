@@ -352,9 +352,9 @@ def ensemble(device, scale):
     def job(run):
         return Job(run, lambda outputs: f"mean spread {outputs[:, 1].mean():.3f}")
 
-    return Contest(
-        job(partial(cpr.EnsembleSpread(models), x)), {"plain torch": lambda: job(by_hand)}
-    )
+    alone = harness.part("the models", lambda: [model(x) for model in models])
+    ours = job(partial(cpr.EnsembleSpread(models), x))
+    return Contest(ours, {"plain torch": lambda: job(by_hand)}, obstacle=alone)
 
 
 def training_step(name, rows, device, scale):

@@ -20,7 +20,8 @@ FIXED_COST = "the same calls on a handful of rows"
 _SLOW_SECONDS = 4.0
 _QUICK_SECONDS = 0.5
 _PEER_SECONDS = {"cpu": 12, "cuda": 3}
-_SAMPLING_SECONDS = {"cpu": 0.5, "cuda": 0.1}
+_SAMPLING_SECONDS = {"cpu": 0.2, "cuda": 0.04}
+_ROUNDS = 5
 
 
 @dataclass
@@ -110,22 +111,33 @@ def measure(job, device, on_first_run=lambda: None):
     on_first_run()
     figures = job.describe(result) if job.describe else ""
     del result
-    times, peak = [first], None
+    seconds, peak = first, None
     if first < _SLOW_SECONDS:
         held = _reset_peak(device)
-        times = [_timed(job.run, device)[0]]
+        seconds = _timed(job.run, device)[0]
         peak = _peak(device) - held
-    if times[0] < _QUICK_SECONDS:
+    if seconds < _QUICK_SECONDS:
         # That run paged its memory in afresh, which matters only to a quick job.
-        times = []
-        while len(times) < 5 or (sum(times) < _SAMPLING_SECONDS[device.type]):
-            times.append(_timed(job.run, device)[0])
+        seconds = _median_seconds(job, device)
     return {
-        "seconds": statistics.median(times) / job.share,
+        "seconds": seconds / job.share,
         "peak": peak,
         "figures": figures,
         "share": job.share,
     }
+
+
+def take_turns(jobs, device):
+    """Time each quick job in further rounds, so that a busy spell spoils only one of its figures.
+
+    ``jobs`` pairs each job with what :func:`measure` gave, whose seconds become the median round's.
+    """
+    quick = [(job, found, [found["seconds"]]) for job, found in jobs if _is_quick(job, found)]
+    for _ in range(_ROUNDS - 1):
+        for job, _, rounds in quick:
+            rounds.append(_median_seconds(job, device) / job.share)
+    for _, found, rounds in quick:
+        found["seconds"] = statistics.median(rounds)
 
 
 def measure_peer(job, device):
@@ -151,6 +163,17 @@ def peak_added(run):
     held = _reset_peak(cpu)
     run()
     return _peak(cpu) - held
+
+
+def _is_quick(job, found):
+    return found["seconds"] * job.share < _QUICK_SECONDS
+
+
+def _median_seconds(job, device):
+    times = []
+    while len(times) < 3 or sum(times) < _SAMPLING_SECONDS[device.type]:
+        times.append(_timed(job.run, device)[0])
+    return statistics.median(times)
 
 
 def _timed(run, device):

@@ -13,7 +13,7 @@ import torch
 
 from cp_dev import benchmarks
 from cp_dev.benchmarks import page
-from cp_dev.benchmarks.harness import CASES, allow_torchcp, measure, measure_peer
+from cp_dev.benchmarks.harness import CASES, allow_torchcp, measure, measure_peer, take_turns
 from cp_dev.data import MissingDataError
 
 
@@ -56,21 +56,22 @@ def main():
 def run_case(case, device, scale):
     torch.manual_seed(0)
     contest = case.build(device, scale)
-    result = {"peers": {}}
+    result, jobs = {"peers": {}}, []
     if device.type == "cuda":
         # The first call compiles the kernels.
         contest.ours.run()
-    result["ours"] = measure(contest.ours, device)
+    for name in ("ours", "floor", "obstacle"):
+        if job := getattr(contest, name):
+            result[name] = measure(job, device)
+            jobs.append((job, result[name]))
     for name, make in contest.peers.items():
         try:
             if job := _optional(name, make):
                 result["peers"][name] = measure_peer(job, device)
+                jobs.append((job, result["peers"][name]))
         except Exception as error:
             print(f"  {name} failed: {str(error)[:200]}")
-    if contest.floor:
-        result["floor"] = measure(contest.floor, device)
-    if contest.obstacle:
-        result["obstacle"] = measure(contest.obstacle, device)
+    take_turns(jobs, device)
     if case.grows:
         tenth = measure(case.build(device, scale / 10).ours, device)
         result["growth"] = result["ours"]["seconds"] / tenth["seconds"]
