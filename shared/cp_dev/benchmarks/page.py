@@ -59,7 +59,7 @@ def _speed_up(case, job="ours"):
 
 
 def _target(case):
-    return f"{case['target']:.3g}" + (f" over {case['against']}" if case["against"] else "")
+    return f"{case['target']:.4g}" + (f" over {case['against']}" if case["against"] else "")
 
 
 def _miss(case):
@@ -106,4 +106,4 @@ def _chart(ax, judged):
     ax.set_yticks(range(len(sections)), sections)
     ax.set(xscale="log", xlabel="times as fast as the fastest peer")
     ax.invert_yaxis()
-    ax.legend()
+    ax.figure.legend(loc="outside lower center", ncols=2)
