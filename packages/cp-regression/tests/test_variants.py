@@ -105,3 +105,10 @@ def test_a_target_outside_the_range_is_refused():
 def test_bad_settings_are_refused(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_one_joint_scale_divides_the_largest_score_and_leaves_the_band():
+    outputs, targets = torch.zeros(9, 2), torch.tensor([[1.0, -8.0]] * 9)
+    predictor = SplitPredictor(Joint(ABS(), scales=4)).calibrate(outputs, targets)
+    assert predictor.threshold() == 2
+    assert predictor.predict(outputs[:1]).upper[0].tolist() == pytest.approx([8, 8])
