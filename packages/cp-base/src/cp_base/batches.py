@@ -96,8 +96,6 @@ def count_rows(inputs: Any) -> int:
 
 def device_of(inputs: Any) -> torch.device | None:
     """Where the inputs are, if they hold a tensor."""
-    if isinstance(inputs, Tensor):
-        return inputs.device
     if isinstance(inputs, Mapping):
         inputs = next((value for value in inputs.values() if isinstance(value, Tensor)), None)
     elif isinstance(inputs, list | tuple) and inputs:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from cp_base import Component
-from cp_base.arrays import by_blocks, empty_rows
-from cp_base.errors import require
+from cp_base.arrays import by_blocks, empty_rows, total
 from cp_base.inputs import as_finite, as_positive
 from cp_base.labels import as_classes, require_known
 from cp_base.noise import Noise
 from cp_base.reading import Reader
 from cp_base.scores import LabelScore
+from cp_base.scores.base import require_scored
 from cp_graph.averaging import averaging
 from cp_graph.graphs import Graph, as_edge_weights, as_edges, node_outputs
 from cp_graph.nodes import labelled, naming
@@ -171,8 +171,7 @@ class GraphScore(Component, ABC):
                 draws = as_finite(u, "u").to(draws).reshape(draws.shape)
             width = base.num_classes(outputs) * (_TEMPORARIES if outputs.is_cpu else 1)
             table = by_blocks(base.table, outputs, draws, width=width).double()
-            if table.sum().isnan():
-                require(~table.isnan(), f"{type(base).__name__} gave a score of NaN")
+            require_scored(table, base)
         return table
 
 
@@ -182,7 +181,7 @@ def _draws(outputs: Tensor, noise: Noise) -> Tensor:
 
 def _finite(table: Tensor) -> Tensor:
     """The table with each infinite score at the nearest end of the finite ones."""
-    if math.isfinite(table.sum()):
+    if math.isfinite(total(table)):
         return table
     finite = table[table.isfinite()]
     return table.clamp(*finite.aminmax()) if len(finite) else torch.zeros_like(table)

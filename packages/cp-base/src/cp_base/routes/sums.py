@@ -25,6 +25,7 @@ SHORT_ROW = 32
 _NUMBERS_A_ROW = 12
 # Torch keeps an operation on fewer elements than 2 ** 15 on the calling thread.
 _ONE_THREAD = 32_000
+# This many logits fit in a core's first cache.
 _FIRST_CACHE = 6000
 _LOG2_E = math.log2(math.e)
 
